@@ -1,0 +1,1 @@
+"""From answers to scores: rules, model judges and the local entailment checks."""

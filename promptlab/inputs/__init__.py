@@ -1,0 +1,1 @@
+"""What the user supplies: files, cases, prompts, dimensions and the experiment."""

@@ -1,0 +1,1 @@
+"""The one call path: cache, retries and limits, and the senders behind them."""

@@ -1,0 +1,1 @@
+"""Pure functions over counts and DataFrames. Nothing here reads, writes or calls."""

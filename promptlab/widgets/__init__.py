@@ -1,0 +1,1 @@
+"""Notebook widgets: thin fronts that edit the experiment file and show results."""
