@@ -1,0 +1,101 @@
+"""Column names and cell values, whatever format they came in."""
+
+import datetime
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from promptlab.errors import PromptlabError
+
+MAX_CELL_CHARS = 5_000_000
+MAX_COLUMNS = 2_000
+MAX_DEPTH = 64
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def column_key(name: object) -> str:
+    """A name without its case, spacing and word separators, so "Model A" and "modelA" match "model_a"."""
+    text = unicodedata.normalize("NFKC", str(name)).casefold()
+    # Leading underscores count: promptfoo's "__expected" is not "expected".
+    return re.sub(r"[\s\ufeff\u200b]+|(?<=[^\s_])[_-]+", "", text)
+
+
+def count_known(names: Iterable[object], known: frozenset[str]) -> int:
+    """How many of the column keys in `known` occur among these names."""
+    return len(known.intersection(column_key(name) for name in names if len(str(name)) < 200))
+
+
+def too_deep(where: str) -> PromptlabError:
+    """The error for nesting past the limit."""
+    return PromptlabError(f"{where}: nested more than {MAX_DEPTH} levels deep. Flatten the value.")
+
+
+def check_width(columns: int, where: str) -> None:
+    """Refuse a table with more columns than the limit."""
+    if columns > MAX_COLUMNS:
+        raise PromptlabError(f"{where}: more than {MAX_COLUMNS:,} columns. Remove those you don't need.")
+
+
+def plain(value: Any, where: str, depth: int = 0) -> Any:
+    """A value within the limits, made of plain Python types, with None for every kind of missing."""
+    if depth > MAX_DEPTH:
+        raise too_deep(where)
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        value = value.tolist()
+    if isinstance(value, str):
+        return _checked_text(value, where)
+    if isinstance(value, Mapping):
+        return {_checked_text(str(key), where): plain(item, where, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, where, depth + 1) for item in value]
+    return None if pd.isna(value) is True else value
+
+
+def _checked_text(text: str, where: str) -> str:
+    if len(text) > MAX_CELL_CHARS:
+        raise PromptlabError(f"{where}: a cell is longer than {MAX_CELL_CHARS:,} characters. Shorten it.")
+    if not text.isascii() and _SURROGATE.search(text):
+        raise PromptlabError(f"{where}: the text holds half of an emoji (a lone surrogate). Remove it.")
+    return text
+
+
+def as_text(value: object) -> str:
+    """A value as a model or a person should read it: nothing for a missing one, stable JSON for data."""
+    if isinstance(value, str):
+        return value
+    value = plain(value, "A value")
+    if value is None:
+        return ""
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, sort_keys=True, default=as_text)
+    if isinstance(value, datetime.datetime):
+        # Spreadsheets and DataFrames keep a date as its midnight.
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(value)
+
+
+def as_name(value: object) -> str:
+    """An id or a name as text, the same whether a file holds 7, 7.0 or " 7"."""
+    if isinstance(value, str):
+        return value.strip()
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else as_text(value)
+
+
+def build_frame(
+    columns: Mapping[str, list[Any]], numbers: Iterable[int], source: str, unit: str
+) -> pd.DataFrame:
+    """A table whose index and attrs say where each row came from."""
+    index = pd.Index(np.fromiter(numbers, dtype=np.int64))
+    # Object columns keep None apart from "" and leave each value as the file had it.
+    arrays = {name: np.fromiter(cells, dtype=object, count=len(index)) for name, cells in columns.items()}
+    frame = pd.DataFrame(arrays, index=index, dtype=object, copy=False)
+    frame.attrs = {"source": source, "unit": unit}
+    return frame

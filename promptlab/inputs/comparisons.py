@@ -1,0 +1,110 @@
+"""Comparison rows from any judge, and people's labels."""
+
+import math
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from promptlab.errors import PromptlabError, listing
+from promptlab.inputs.cells import as_name, as_text
+from promptlab.inputs.tables import Source, find_column, place, read_table
+
+_COMPARISON = ("id", "model_a", "model_b", "score")
+_LABEL = ("id", "winner")
+_LABEL_EXTRAS = ("baseline_hash", "candidate_hash", "random", "version")
+# How spreadsheets, R, pandas and SQL write a null into a text file.
+_NO_SCORE = frozenset({"", "null", "none", "nan", "na", "n/a", "#n/a"})
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": None}
+
+
+def load_comparisons(source: Source) -> pd.DataFrame:
+    """Read rows of `id`, `model_a`, `model_b`, `dimension` and `score`, which is NaN for no verdict."""
+    rows = _read(source, _COMPARISON, ["dimension"])
+    if rows.empty:
+        raise PromptlabError(f"{rows.attrs['source']}: no comparisons. Add rows with {listing(_COMPARISON)}.")
+    _clean_names(rows, ["id", "model_a", "model_b"])
+    rows["score"] = _scores(rows)
+    return _leading(rows, ["id", "model_a", "model_b", "dimension", "score"])
+
+
+def load_labels(source: Source) -> pd.DataFrame:
+    """Read rows of `id`, `dimension` and `winner`, with None for the optional fields that a row lacks."""
+    rows = _read(source, _LABEL, ["dimension", *_LABEL_EXTRAS])
+    _clean_names(rows, _LABEL)
+    for name in _LABEL_EXTRAS:
+        convert: Callable[[Any], Any] = (
+            _flag if name == "random" else lambda cell: None if cell == "" else cell
+        )
+        rows[name] = pd.Series(_converted(rows, name, convert, "true or false"), rows.index, dtype=object)
+    return _leading(rows, ["id", "dimension", "winner", *_LABEL_EXTRAS])
+
+
+def _read(source: Source, required: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
+    """The table, with every required and optional column under its standard name."""
+    rows = read_table(source, [*required, *optional])
+    found = {name: find_column(rows, name) for name in [*required, *optional]}
+    if len(rows) and (missing := [name for name in required if found[name] is None]):
+        raise PromptlabError(
+            f"{rows.attrs['source']}: no {listing(missing)} among the columns {listing(rows.columns)}. "
+            f"Give each row {listing(required)}."
+        )
+    rows = rows.rename(columns={column: name for name, column in found.items() if column})
+    for name in found.keys() - set(rows.columns):
+        rows[name] = None
+    return rows
+
+
+def _leading(rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    return rows[names + [name for name in rows.columns if name not in names]]
+
+
+def _clean_names(rows: pd.DataFrame, required: Sequence[str]) -> None:
+    for column in [*required, "dimension"]:
+        cells = rows[column].tolist()
+        names = [
+            cell.strip() if type(cell) is str else "" if cell is None else as_name(cell) for cell in cells
+        ]
+        if column == "dimension":
+            names = [name or "overall" for name in names]
+        elif not all(names):
+            where = place(rows, rows.index[names.index("")])
+            raise PromptlabError(f'{where}: no "{column}". Fill it in or remove the row.')
+        rows[column] = pd.Series(names, rows.index, dtype=str)
+
+
+def _converted(rows: pd.DataFrame, column: str, convert: Callable[[Any], Any], wanted: str) -> list[Any]:
+    values = []
+    for index, cell in zip(rows.index.tolist(), rows[column].tolist(), strict=True):
+        try:
+            values.append(convert(cell))
+        except (ValueError, KeyError, OverflowError) as error:
+            raise PromptlabError(
+                f'{place(rows, index)}: "{column}" is "{as_text(cell)[:60]}". Write {wanted}.'
+            ) from error
+    return values
+
+
+def _flag(cell: Any) -> bool | None:
+    return _BOOLEANS[as_name(cell).lower()]
+
+
+def _scores(rows: pd.DataFrame) -> NDArray[np.float64]:
+    wanted = "a number from 0 (model_b won) to 1 (model_a won), 0.5 for a tie, or null for no verdict"
+    return np.array(_converted(rows, "score", _score, wanted), dtype=np.float64)
+
+
+def _score(cell: Any) -> float:
+    if type(cell) in (float, int, Decimal):
+        score = float(cell)
+    elif (text := as_text(cell).strip().lower()) in _NO_SCORE:
+        return math.nan
+    else:
+        # No score has a thousands separator, so a comma can only be a decimal one.
+        score = float(text.replace(",", ".").removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 <= score <= 1:
+        raise ValueError(score)
+    return score

@@ -1,0 +1,122 @@
+"""Which column of a cases file is the input, the reference and so on."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import pandas as pd
+
+from promptlab.errors import PromptlabError, did_you_mean, listing
+from promptlab.inputs.tables import column_key, find_column
+
+# After the role's own name, each group is tried in turn. Two matches within a group are ambiguous.
+_NAMES = {
+    "id": ["case_id test_id sample_id example_id"],
+    "input": ["question user_input query messages inputs", "prompt instruction user_message message text"],
+    "reference": [
+        "expected_output expected_answer expected_response expected reference_answer reference_output "
+        "ground_truth ideal ideal_answer target golden_answer gold_answer correct_answer"
+    ],
+    "references": ["ground_truths accepted_answers"],
+    "context": ["retrieval_context retrieved_contexts retrieved_context contexts", "reference_contexts"],
+}
+# Some tools keep the reference under these names, and others the answer under test.
+_AMBIGUOUS = ["answer", "answers", "output"]
+_LANGSMITH = re.compile(r"(input|output)s?[\s_.]+(?!tokens?$)(.+)", re.IGNORECASE)
+
+USUAL_NAMES = [
+    *_NAMES,
+    *(name for groups in _NAMES.values() for group in groups for name in group.split()),
+    *_AMBIGUOUS,
+    *("vars", "outputs", "input_question", "output_text", "output_answer", "actual_output", "response"),
+]
+
+
+def assign_roles(
+    table: pd.DataFrame, columns: Mapping[str, str | None], answers: Collection[str], placed: Collection[str]
+) -> dict[str, str]:
+    """Map each role to its column, by the user's `columns` first and then by the usual names."""
+    source = table.attrs["source"]
+    roles = _chosen(table, columns)
+    # A column with a role's exact name has that role to whoever reads the frame, so it cannot opt out.
+    under_test = {find_column(table, name) for name in answers} - set(_NAMES)
+    free = [name for name in table.columns if name not in under_test and name not in roles.values()]
+    for role in _NAMES:
+        if role in columns:
+            continue
+        found = _by_name(role, free) or _by_peer_layout(role, free, list(table.columns))
+        if len(found) > 1 and not (role == "input" and _all_placed(found, placed)):
+            raise PromptlabError(
+                f"{source}: the {role} could be any of the columns {listing(found)}. "
+                f"Choose one with `columns: {{{role}: {found[0]}}}`."
+            )
+        if len(found) == 1:
+            roles[role] = found[0]
+            free.remove(found[0])
+    if "input" not in roles and not any(find_column(table, name) for name in placed):
+        raise PromptlabError(
+            f"{source}: no input column among {listing(table.columns)}. Name it with "
+            "`columns: {input: NAME}`, or place columns in the prompt as {{NAME}}."
+        )
+    unsure = _matching(_AMBIGUOUS, free)
+    if unsure and not {"reference", "references"} & {*roles, *columns}:
+        raise PromptlabError(
+            f'{source}: "{unsure[0]}" could be the reference or an answer under test. If it is the '
+            f'reference, set `columns: {{reference: {unsure[0]}}}`; if not, `columns: {{reference: ""}}`.'
+        )
+    return {role: roles[role] for role in _NAMES if role in roles}
+
+
+def _chosen(table: pd.DataFrame, columns: Mapping[str, str | None]) -> dict[str, str]:
+    roles = {}
+    for role, name in columns.items():
+        if role not in _NAMES:
+            raise PromptlabError(
+                f'columns: "{role}" is not a role; the form is `role: column`. {did_you_mean(role, _NAMES)}'
+            )
+        if not name:
+            continue
+        found = find_column(table, name)
+        if found is None:
+            raise PromptlabError(
+                f'{table.attrs["source"]}: no "{name}" column, which `columns:` names as the {role}. '
+                f"{did_you_mean(name, table.columns)}"
+            )
+        roles[role] = found
+    return roles
+
+
+def _matching(names: list[str], columns: list[str]) -> list[str]:
+    keys = set(map(column_key, names))
+    return [column for column in columns if column_key(column) in keys]
+
+
+def _all_placed(columns: list[str], placed: Collection[str]) -> bool:
+    return _matching(list(placed), columns) == columns
+
+
+def _by_name(role: str, columns: list[str]) -> list[str]:
+    if role in columns:
+        return [role]
+    groups = (_matching(group.split(), columns) for group in [role, *_NAMES[role]])
+    return next(filter(None, groups), [])
+
+
+def _by_peer_layout(role: str, free: list[str], columns: list[str]) -> list[str]:
+    """The columns that LangSmith's prefixes or promptfoo's underscores point to."""
+    inputs, outputs = _prefixed("input", free), _prefixed("output", free)
+    if role == "reference":
+        # With no input_ column, names such as output_a and output_b are not LangSmith's.
+        return list(outputs.values()) if _prefixed("input", columns) else []
+    if named := _by_name(role, list(inputs)):
+        return [inputs[key] for key in named]
+    if role != "input":
+        return []
+    variables = [name for name in free if not name.startswith("__") and name not in ("assert", "vars")]
+    if len(variables) == 1 and len(free) > 1:
+        return variables
+    return list(inputs.values())
+
+
+def _prefixed(prefix: str, columns: list[str]) -> dict[str, str]:
+    matches = filter(None, map(_LANGSMITH.fullmatch, columns))
+    return {match[2]: match[0] for match in matches if match[1].lower() == prefix}
