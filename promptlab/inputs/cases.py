@@ -1,24 +1,27 @@
 """Cases and golden sets, from the user's own files."""
 
+import ast
 import hashlib
 import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
 
 from promptlab.errors import PromptlabError, listing
 from promptlab.inputs.cells import as_name, as_text, build_frame, column_key, plain
-from promptlab.inputs.roles import USUAL_NAMES, assign_roles
+from promptlab.inputs.roles import ROLES, USUAL_NAMES, assign_roles
 from promptlab.inputs.tables import Source, find_column, place, read_table
 
 __all__ = ["as_text", "find_column", "input_text", "load_cases"]
 
 # promptfoo and LangSmith nest a case's fields. Each becomes a column, named as in their CSV files.
 _NESTED = {"vars": "", "inputs": "input_", "outputs": "output_"}
-_RESERVED = ("id", "input", "reference", "references", "context")
+_LIST = re.compile(r"""\s*\[\s*[\]{"'\d]""")
 
 
 def load_cases(
@@ -47,11 +50,11 @@ def load_cases(
         accepted = _references(table, roles)
         fields |= {"reference": [texts[0] if texts else None for texts in accepted], "references": accepted}
     if "context" in roles:
-        fields["context"] = ["\n\n".join(_texts(cell)) for cell in table[roles["context"]]]
+        fields["context"] = _contexts(table, roles["context"])
     for name in table.columns:
         # A column that has a role's name without the role steps aside, so that it is not read as one.
         if roles.get(name) != name:
-            fields[f"original_{name}" if name in _RESERVED else name] = table[name].tolist()
+            fields[f"original_{name}" if name in ROLES else name] = table[name].tolist()
     cases = build_frame(fields, table.index, table.attrs["source"], table.attrs["unit"])
     cases.attrs["roles"] = roles
     return cases
@@ -61,7 +64,7 @@ def input_text(input: object) -> str:
     """A case's input as text, with chat messages as a transcript."""
     if not isinstance(input, list) or not _is_chat(input):
         return as_text(input)
-    return "\n\n".join(f"{message['role']}: {_message_text(message)}" for message in input)
+    return "\n\n".join(f"{message.get('role')}: {_message_text(message)}" for message in input)
 
 
 def _message_text(message: Mapping[str, Any]) -> str:
@@ -72,7 +75,8 @@ def _message_text(message: Mapping[str, Any]) -> str:
 
 
 def _is_chat(value: list[Any]) -> bool:
-    return bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+    objects = all(isinstance(item, dict) for item in value)
+    return objects and any("role" in item and "content" in item for item in value)
 
 
 def _unnest(table: pd.DataFrame) -> pd.DataFrame:
@@ -94,13 +98,21 @@ def _unnest(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _listed(cell: Any, where: str) -> Any:
-    """A cell that holds a JSON list, as that list: a spreadsheet has no other way to keep one."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        try:
-            return plain(json.loads(cell), where)
-        except (ValueError, RecursionError):
-            return cell
+    """A cell that spells out a list, as that list: a spreadsheet has no other way to keep one."""
+    if isinstance(cell, str) and _LIST.match(cell):
+        # DataFrame.to_csv writes a list the way Python prints it.
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return plain(parse(cell.strip()), where)
     return cell
+
+
+def _contexts(table: pd.DataFrame, column: str) -> list[str]:
+    cells = table[column].tolist()
+    # The other names are those of lists of passages. A plain "context" may be JSON that is meant as text.
+    if column_key(column).endswith(("contexts", "retrievalcontext")):
+        cells = [_listed(cell, place(table, index)) for index, cell in zip(table.index, cells, strict=True)]
+    return ["\n\n".join(_texts(cell)) for cell in cells]
 
 
 def _texts(cell: Any) -> list[str]:
@@ -116,8 +128,8 @@ def _inputs(table: pd.DataFrame, column: str | None, placed: Collection[str]) ->
     for index, cell in zip(table.index, table[column], strict=True):
         where = place(table, index)
         value = _listed(cell, where)
-        if isinstance(value, dict) and list(value) == ["messages"]:
-            value = value["messages"]
+        if isinstance(value, dict):
+            value = value["messages"] if list(value) == ["messages"] else [value]
         if isinstance(value, list) and _is_chat(value):
             inputs.append([_message(message, where) for message in value])
         elif optional or _texts(cell):

@@ -46,10 +46,10 @@ def plain(value: Any, where: str, depth: int = 0) -> Any:
     """A value within the limits, made of plain Python types, with None for every kind of missing."""
     if depth > MAX_DEPTH:
         raise too_deep(where)
-    if isinstance(value, np.ndarray | np.number | np.bool_):
-        value = value.tolist()
     if isinstance(value, str):
-        return _checked_text(value, where)
+        return _checked_text(str(value), where)
+    if isinstance(value, (np.ndarray, np.number, np.bool_)):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {_checked_text(str(key), where): plain(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,8 +1,9 @@
 """Comparison rows from any judge, and people's labels."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
-from decimal import Decimal
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ def load_comparisons(source: Source) -> pd.DataFrame:
     if rows.empty:
         raise PromptlabError(f"{rows.attrs['source']}: no comparisons. Add rows with {listing(_COMPARISON)}.")
     _clean_names(rows, ["id", "model_a", "model_b"])
+    _check_spelling(rows, ["model_a", "model_b"])
+    _check_spelling(rows, ["dimension"])
     rows["score"] = _scores(rows)
     return _leading(rows, ["id", "model_a", "model_b", "dimension", "score"])
 
@@ -64,16 +67,29 @@ def _leading(rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:
 
 def _clean_names(rows: pd.DataFrame, required: Sequence[str]) -> None:
     for column in [*required, "dimension"]:
-        cells = rows[column].tolist()
-        names = [
-            cell.strip() if type(cell) is str else "" if cell is None else as_name(cell) for cell in cells
-        ]
-        if column == "dimension":
-            names = [name or "overall" for name in names]
-        elif not all(names):
-            where = place(rows, rows.index[names.index("")])
+        cells = rows[column].to_numpy()
+        if pd.api.types.infer_dtype(cells) not in ("string", "integer", "empty"):
+            cells = np.array([as_name(cell) for cell in cells], dtype=object)
+        # Names repeat, so each distinct one is cleaned once. A missing one has the code -1, the last name.
+        codes, distinct = pd.factorize(cells)
+        blank = "overall" if column == "dimension" else ""
+        names = pd.Series([*(as_name(cell) or blank for cell in distinct), blank], dtype=str)
+        empty = (names == "").to_numpy()[codes]
+        if empty.any():
+            where = place(rows, rows.index[empty][0])
             raise PromptlabError(f'{where}: no "{column}". Fill it in or remove the row.')
-        rows[column] = pd.Series(names, rows.index, dtype=str)
+        rows[column] = names.take(codes).set_axis(rows.index)
+
+
+def _check_spelling(rows: pd.DataFrame, columns: Sequence[str]) -> None:
+    """Refuse "Tone" beside "tone", which would otherwise split one dimension or model into two."""
+    spellings: dict[str, str] = {}
+    for column in columns:
+        for name in rows[column].unique():
+            first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+            if first != name:
+                where = place(rows, rows.index[rows[column] == name][0])
+                raise PromptlabError(f'{where}: "{name}" is written "{first}" elsewhere. Use one spelling.')
 
 
 def _converted(rows: pd.DataFrame, column: str, convert: Callable[[Any], Any], wanted: str) -> list[Any]:
@@ -93,18 +109,22 @@ def _flag(cell: Any) -> bool | None:
 
 
 def _scores(rows: pd.DataFrame) -> NDArray[np.float64]:
+    cells = rows["score"].to_numpy()
+    if set(map(type, cells)) <= {float, int, type(None)}:
+        with suppress(OverflowError):
+            scores = cells.astype(np.float64)
+            if not ((scores < 0) | (scores > 1)).any():
+                return scores
     wanted = "a number from 0 (model_b won) to 1 (model_a won), 0.5 for a tie, or null for no verdict"
     return np.array(_converted(rows, "score", _score, wanted), dtype=np.float64)
 
 
 def _score(cell: Any) -> float:
-    if type(cell) in (float, int, Decimal):
-        score = float(cell)
-    elif (text := as_text(cell).strip().lower()) in _NO_SCORE:
+    text = unicodedata.normalize("NFKC", as_text(cell)).strip().lower()
+    if text in _NO_SCORE:
         return math.nan
-    else:
-        # No score has a thousands separator, so a comma can only be a decimal one.
-        score = float(text.replace(",", ".").removesuffix("%")) / (100 if text.endswith("%") else 1)
+    # No score has a thousands separator, so a comma can only be a decimal one.
+    score = float(text.replace(",", ".").removesuffix("%")) / (100 if text.endswith("%") else 1)
     if not 0 <= score <= 1:
         raise ValueError(score)
     return score

@@ -95,7 +95,8 @@ def _find_header(rows: list[Row], known: frozenset[str]) -> int:
         filled = sum(bool(cell.strip()) for cell in cells)
         names = _known_in(cells, known)
         # Data can hold a word such as "question", so a header must also stand out from what is above it.
-        if filled > widest or (names and number > previous + 1) or names > 1:
+        first_named = names > 1 and not any(above for above, _ in ranks.values())
+        if filled > widest or first_named or (names and number > previous + 1):
             ranks[position] = names, filled > 1
         widest = max(widest, filled)
         previous = number + sum(cell.count("\n") for cell in cells)
@@ -160,7 +161,6 @@ def read_workbook(data: bytes, name: str, known: frozenset[str]) -> pd.DataFrame
             f"{name}: not a readable Excel workbook ({error}). Save it again as .xlsx with no password."
         ) from error
     width = max((len(cells) for _, cells in rows), default=0)
-    check_width(width, source)
     return _under_header(
         [(n, cells + [""] * (width - len(cells))) for n, cells in rows], source, "row", known
     )
@@ -177,6 +177,7 @@ def _sheet_rows(sheet: Any) -> Iterator[Row]:
         cells = [_shown(cell) for cell in row]
         while cells and not cells[-1].strip():
             cells.pop()
+        check_width(len(cells), f'Sheet "{sheet.title}" row {number}')
         if cells:
             yield number, cells
 

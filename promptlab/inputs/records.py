@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import orjson
@@ -12,6 +12,7 @@ import pandas as pd
 from promptlab.errors import PromptlabError
 from promptlab.inputs.cells import (
     MAX_CELL_CHARS,
+    MAX_DEPTH,
     build_frame,
     check_width,
     column_key,
@@ -21,6 +22,9 @@ from promptlab.inputs.cells import (
 )
 
 _CONTENT = re.compile(r"[^\s\ufeff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# Turns every digit into "0", and whatever can come before a number into ":".
+_NUMBER_SHAPES = bytes.maketrans(b"123456789 \t,[-", b"000000000:::::")
 
 
 def read_json(text: str, name: str, known: frozenset[str], *, lines: bool) -> pd.DataFrame:
@@ -33,43 +37,56 @@ def read_json(text: str, name: str, known: frozenset[str], *, lines: bool) -> pd
 
 def _parse_lines(text: str) -> tuple[list[int], list[Any], bool] | None:
     """The fast path, for strict JSON Lines. Also says whether the values are known to be within limits."""
+    if b":" + b"0" * 19 in text.encode().translate(_NUMBER_SHAPES):
+        # orjson would round an integer this long.
+        return None
     # Not splitlines(), which also breaks at characters that JSON allows inside a string.
     lines = text.split("\n")
-    numbers = [number for number, line in enumerate(lines, 1) if line]
     try:
         values = list(map(orjson.loads, filter(None, lines)))
     except orjson.JSONDecodeError:
         return None
-    flat = "[" not in text and text.count("{") == len(values)
-    return numbers, values, flat and max(map(len, lines)) <= MAX_CELL_CHARS
+    return [number for number, line in enumerate(lines, 1) if line], values, _within_limits(lines)
+
+
+def _within_limits(sources: Iterable[str]) -> bool:
+    """Whether these pieces of JSON are too short and too flat to pass a limit, which spares a walk."""
+    return all(
+        len(source) <= MAX_CELL_CHARS and source.count("{") + source.count("[") <= MAX_DEPTH
+        for source in sources
+        if len(source) > 2 * MAX_DEPTH
+    )
 
 
 def _parse_stream(text: str, name: str) -> tuple[list[int], list[Any], bool]:
     """Parse values that may span lines, or hold the NaN that Python writes for a missing number."""
-    decoder = json.JSONDecoder(strict=False)
-    numbers, values = [], []
-    line, counted, end = 1, 0, 0
+    decoder = json.JSONDecoder(
+        strict=False, parse_constant=lambda word: None if word == "NaN" else float(word)
+    )
+    numbers, values, sources = [], [], []
+    line, start, end = 1, 0, 0
     while found := _CONTENT.search(text, end):
-        line += text.count("\n", counted, found.start())
-        counted = found.start()
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
-            value, end = decoder.raw_decode(text, counted)
+            value, end = decoder.raw_decode(text, start)
         except RecursionError as error:
             raise too_deep(f"{name} line {line}") from error
         except ValueError as error:
-            raise _invalid(error, name, line, text[counted:].partition("\n")[0]) from error
+            raise _invalid(error, name, line, text[start:]) from error
         numbers.append(line)
         values.append(value)
-    return numbers, values, False
+        sources.append(text[start:end])
+    return numbers, values, _within_limits(sources) and not _ESCAPED_SURROGATE.search(text)
 
 
-def _invalid(error: ValueError, name: str, start: int, first_line: str) -> PromptlabError:
-    # A row that is cut short fails only on the next line, so name the line where it starts.
-    line = start if first_line.startswith('{"') else getattr(error, "lineno", start)
+def _invalid(error: ValueError, name: str, start: int, rest: str) -> PromptlabError:
+    # A JSON Lines row that is cut short fails only on the next line, so name the line where it starts.
+    line = start if re.match(r'\{"[^\n]*\n+(\{|$)', rest) else getattr(error, "lineno", start)
     cause = getattr(error, "msg", "a number is too long").removesuffix(" at").removesuffix(" starting")
     return PromptlabError(
-        f"{name} line {line}: not valid JSON ({cause}). "
-        "Look for a missing or extra comma, quotation mark or bracket."
+        f"{name} line {line}: not valid JSON ({cause}). Look for a missing quotation mark or bracket, "
+        "and for a trailing comma or a comment, which JSON does not allow."
     )
 
 
@@ -117,7 +134,7 @@ def from_records(
     columns: dict[str, list[Any]] = {}
     spellings: dict[str, str] = {}
     for key in keys:
-        cells = [record.get(key) for record in records]
+        cells = list(map(dict.get, records, repeat(key)))
         first = spellings.setdefault(column_key(key), key.strip())
         pairs = list(zip(columns[first], cells, strict=True)) if first in columns else None
         if pairs and all(old is None or new is None for old, new in pairs):

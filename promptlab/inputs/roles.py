@@ -23,6 +23,7 @@ _NAMES = {
 _AMBIGUOUS = ["answer", "answers", "output"]
 _LANGSMITH = re.compile(r"(input|output)s?[\s_.]+(?!tokens?$)(.+)", re.IGNORECASE)
 
+ROLES = tuple(_NAMES)
 USUAL_NAMES = [
     *_NAMES,
     *(name for groups in _NAMES.values() for group in groups for name in group.split()),
@@ -39,12 +40,15 @@ def assign_roles(
     roles = _chosen(table, columns)
     # A column with a role's exact name has that role to whoever reads the frame, so it cannot opt out.
     under_test = {find_column(table, name) for name in answers} - set(_NAMES)
+    in_prompt = {find_column(table, name) for name in placed} - {None}
     free = [name for name in table.columns if name not in under_test and name not in roles.values()]
     for role in _NAMES:
         if role in columns:
             continue
-        found = _by_name(role, free) or _by_peer_layout(role, free, list(table.columns))
-        if len(found) > 1 and not (role == "input" and _all_placed(found, placed)):
+        # What the model is shown, such as a {{target}} language, is not what it is expected to say.
+        usable = [name for name in free if role != "reference" or name == role or name not in in_prompt]
+        found = _by_name(role, usable) or _by_peer_layout(role, usable, list(table.columns))
+        if len(found) > 1 and not (role == "input" and in_prompt.issuperset(found)):
             raise PromptlabError(
                 f"{source}: the {role} could be any of the columns {listing(found)}. "
                 f"Choose one with `columns: {{{role}: {found[0]}}}`."
@@ -52,12 +56,12 @@ def assign_roles(
         if len(found) == 1:
             roles[role] = found[0]
             free.remove(found[0])
-    if "input" not in roles and not any(find_column(table, name) for name in placed):
+    if "input" not in roles and not in_prompt:
         raise PromptlabError(
             f"{source}: no input column among {listing(table.columns)}. Name it with "
             "`columns: {input: NAME}`, or place columns in the prompt as {{NAME}}."
         )
-    unsure = _matching(_AMBIGUOUS, free)
+    unsure = [name for name in _matching(_AMBIGUOUS, free) if name not in in_prompt]
     if unsure and not {"reference", "references"} & {*roles, *columns}:
         raise PromptlabError(
             f'{source}: "{unsure[0]}" could be the reference or an answer under test. If it is the '
@@ -88,10 +92,6 @@ def _chosen(table: pd.DataFrame, columns: Mapping[str, str | None]) -> dict[str,
 def _matching(names: list[str], columns: list[str]) -> list[str]:
     keys = set(map(column_key, names))
     return [column for column in columns if column_key(column) in keys]
-
-
-def _all_placed(columns: list[str], placed: Collection[str]) -> bool:
-    return _matching(list(placed), columns) == columns
 
 
 def _by_name(role: str, columns: list[str]) -> list[str]:

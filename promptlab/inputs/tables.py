@@ -67,6 +67,8 @@ def _read_file(path: Path, known: frozenset[str]) -> pd.DataFrame:
     if suffix in (".parquet", ".pq"):
         return _read_parquet(data, name)
     text = decode(data, name)
+    if text.startswith("```"):
+        raise PromptlabError(f"{name} line 1: a Markdown code fence. Remove the first and last ``` lines.")
     if suffix in (".yaml", ".yml"):
         return _read_yaml(text, name, known)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):

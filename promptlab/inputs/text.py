@@ -22,8 +22,10 @@ def decode(data: bytes, name: str) -> str:
     try:
         text = data.decode(found["encoding"] or "")
     except (LookupError, UnicodeError) as error:
-        raise PromptlabError(f"{name}: not text in any usual encoding. Save it as UTF-8 text.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise PromptlabError(
+            f"{name}: holds binary data, control characters or an unusual encoding. Save it as UTF-8 text."
+        ) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def check_size(size: int, name: object) -> None:

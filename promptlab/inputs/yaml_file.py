@@ -21,6 +21,7 @@ _TAG = "tag:yaml.org,2002:"
 _VALUE_COST = 10
 _REMEDIES = {
     r"'\\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove any Markdown code fence, and put text that starts with ` in quotes.",
     "escape": "Put text with backslashes in single quotes, or write paths with /.",
     "another document": 'Remove the "---" that starts a second document.',
     "tag|alias": 'Put text that starts with "!" or "*" in quotes.',
@@ -64,6 +65,10 @@ def _explain(error: Exception, text: str, name: str) -> PromptlabError:
     if isinstance(error, DuplicateKeyError):
         return PromptlabError(f"{where}: {problem.partition(' with value')[0]}. Keep one of the two.")
     remedy = next(remedy for sign, remedy in _REMEDIES.items() if re.search(sign, problem))
+    if re.search(
+        "[:-]\u00a0|^ *\u00a0", "\n".join(text.split("\n")[max(line - 1, 0) : line + 1]), re.MULTILINE
+    ):
+        remedy = "A no-break space, as copied from a web page, is on or above this line. Type a plain space."
     start = f", in the part that starts on line {opened.line + 1}" if opened and opened.line != line else ""
     return PromptlabError(f"{where}: not valid YAML ({problem}{start}). {remedy}")
 
