@@ -111,3 +111,8 @@ def test_reading_json_lines_imports_nothing_slow(tmp_path):
     )
     path = save(tmp_path / "rows.jsonl", ROW)
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True).strip() == ""
+
+
+def test_accents_match_however_they_are_stored():
+    rows = load_comparisons([{**ROW, "dimension": "clart\u00e9"}, {**ROW, "dimension": "clarte\u0301"}])
+    assert set(rows["dimension"]) == {"clarté"}

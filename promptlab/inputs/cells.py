@@ -85,7 +85,8 @@ def as_text(value: object) -> str:
 def as_name(value: object) -> str:
     """An id or a name as text, the same whether a file holds 7, 7.0 or " 7"."""
     if isinstance(value, str):
-        return value.strip()
+        # An accent can be stored in two ways that look the same.
+        return unicodedata.normalize("NFC", value.strip())
     return str(int(value)) if isinstance(value, float) and value.is_integer() else as_text(value)
 
 
