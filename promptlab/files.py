@@ -1,0 +1,66 @@
+"""Writing files so that a crash leaves the old one whole, and hashing what they hold."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from promptlab.errors import PromptlabError
+from promptlab.redaction import redact
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a message with the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise PromptlabError(
+            f"Cannot write {path}: {error.strerror}. Free some space or choose a place that you can write to."
+        ) from error
+
+
+def write_atomically(path: StrPath, content: str | bytes) -> Path:
+    target = Path(path)
+    data = content.encode() if isinstance(content, str) else content
+    with writing(target):
+        if target.exists() and not target.is_file():
+            # A pipe or a device, such as /dev/stdout, must not be replaced.
+            target.write_bytes(data)
+            return target
+        real = target.resolve()
+        real.parent.mkdir(parents=True, exist_ok=True)
+        draft = real.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(real)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+    return target
+
+
+def export(path: StrPath, text: str) -> Path:
+    """Write something that people will pass on, with no key in it."""
+    return write_atomically(path, redact(text))
+
+
+def state_folder(beside: Path) -> Path:
+    """The folder for the cache and saved runs. It ignores itself in git."""
+    folder = beside / ".promptlab"
+    if not (folder / ".gitignore").exists():
+        write_atomically(folder / ".gitignore", "*\n")
+    return folder
+
+
+def digest(value: object, length: int = 12) -> str:
+    """A stable hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:length]
