@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 MASK = "[redacted]"
 
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|PASSWORD|PASSWD|CREDENTIALS?)(_ID|_\d+)?$|SECRET|API_?KEY", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(KEY|TOKEN|PASSWORD|PASSWD|CREDENTIALS?)(_ID|_\d+)?$|SECRET|API_?KEY", re.IGNORECASE
+)
 _KEY_SHAPE = re.compile(
     r"\b(?:sk|gsk|xai|pplx|hf|r8|nvapi)[-_][\w*.-]{8,}|\b(?:AIza|AKIA)[\w-]{12,}"
     r"|(?:(?<=bearer )|(?<=key=)|(?<=key: )|(?<=provided: ))[\w*.~+/=-]{12,}",

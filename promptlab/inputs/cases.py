@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from promptlab.errors import PromptlabError, listing
+from promptlab.frames import Frame
 from promptlab.inputs.cells import as_name, as_text, build_frame, column_key, plain
 from promptlab.inputs.roles import ROLES, USUAL_NAMES, assign_roles
 from promptlab.inputs.tables import Source, find_column, place, read_table
@@ -55,8 +56,8 @@ def load_cases(
         # A column that has a role's name without the role steps aside, so that it is not read as one.
         if roles.get(name) != name:
             fields[f"original_{name}" if name in ROLES else name] = table[name].tolist()
-    cases = build_frame(fields, table.index, table.attrs["source"], table.attrs["unit"])
-    cases.attrs["roles"] = roles
+    cases = Frame(build_frame(fields, table.index, table.attrs["source"], table.attrs["unit"]))
+    cases.attrs = table.attrs | {"roles": roles}
     return cases
 
 

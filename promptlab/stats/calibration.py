@@ -28,9 +28,13 @@ class Calibration:
     seed: int = 0
 
     @classmethod
-    def of(cls, judge: "pd.Series[str]", people: "pd.Series[str]", n_resamples: int, seed: int) -> "Calibration":
+    def of(
+        cls, judge: "pd.Series[str]", people: "pd.Series[str]", n_resamples: int, seed: int
+    ) -> "Calibration":
         """From the two outcomes of each case; ``people`` is null where there is no label."""
-        said, truth = (np.array([(side == o).to_numpy() for o in OUTCOMES], float) for side in (judge, people))
+        said, truth = (
+            np.array([(side == o).to_numpy() for o in OUTCOMES], float) for side in (judge, people)
+        )
         confusion = said @ truth.T
         return cls(confusion, said.sum(1) - confusion.sum(1), n_resamples, seed)
 

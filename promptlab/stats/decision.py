@@ -18,7 +18,9 @@ class Decision:
     no_worse: bool
 
 
-def decide(readings: Mapping[str, Reading], if_failures_lose: Mapping[str, Reading] | None = None) -> Decision:
+def decide(
+    readings: Mapping[str, Reading], if_failures_lose: Mapping[str, Reading] | None = None
+) -> Decision:
     """Decide. A favourable decision must also hold with the candidate's failures counted as losses."""
     name, reason = _first_match(readings)
     worst = if_failures_lose or readings
@@ -45,9 +47,15 @@ def _first_match(readings: Mapping[str, Reading]) -> tuple[str, str]:
     if thin := having("INSUFFICIENT_EVIDENCE"):
         return "INSUFFICIENT_EVIDENCE", f"There are too few usable cases to judge {thin}."
     if gains and not having("WORSE"):
-        return "BETTER", f"The candidate is confirmed better on {gains}, and no dimension is shown to be worse."
+        return (
+            "BETTER",
+            f"The candidate is confirmed better on {gains}, and no dimension is shown to be worse.",
+        )
     if all(r.verdict == "TIED" for r in readings.values()):
         return "TIED", "The two are tied on every dimension: any difference is within the margin."
     if gains:
-        return "INCONCLUSIVE", f"The candidate is confirmed better on {gains}, but may be worse on {having('WORSE')}."
+        return (
+            "INCONCLUSIVE",
+            f"The candidate is confirmed better on {gains}, but may be worse on {having('WORSE')}.",
+        )
     return "INCONCLUSIVE", "No gain or loss is confirmed, and not every dimension is shown to be tied."

@@ -45,7 +45,9 @@ def worst(checks: list[Check]) -> Outcome:
     return max((check.outcome for check in checks), key=SEVERITY.index)
 
 
-def run_checks(scores: "pd.Series[float]", baseline: "pd.Series[float] | None", limits: Limits) -> list[Check]:
+def run_checks(
+    scores: "pd.Series[float]", baseline: "pd.Series[float] | None", limits: Limits
+) -> list[Check]:
     """Every check that applies. Both series are indexed by question id; NaN is unscored."""
     new = scores.dropna()
     n, missing = len(new), len(scores) - len(new)
@@ -63,7 +65,9 @@ def run_checks(scores: "pd.Series[float]", baseline: "pd.Series[float] | None", 
     if limits.max_flagged is not None:
         flagged, most = int((new < limits.acceptable_variance).sum()), limits.max_flagged
         reason = f"{flagged} of {n} pairs drifted; max_flagged is {most}."
-        checks.append(_check("Drifted pairs", f"{flagged}", f"at most {most}", flagged > most, "REVIEW", reason))
+        checks.append(
+            _check("Drifted pairs", f"{flagged}", f"at most {most}", flagged > most, "REVIEW", reason)
+        )
     return checks if baseline is None else checks + _against(new, baseline.dropna(), limits)
 
 
@@ -71,7 +75,9 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
     shared = new.index.intersection(old.index).sort_values()
     reason = f"The baseline shares only {len(shared)} scored questions with this run. Accept a newer run."
     few = len(shared) < MIN_CASES
-    overlap = _check("Shared questions", f"{len(shared)}", f"at least {MIN_CASES}", few, "COULD_NOT_EVALUATE", reason)
+    overlap = _check(
+        "Shared questions", f"{len(shared)}", f"at least {MIN_CASES}", few, "COULD_NOT_EVALUATE", reason
+    )
     if few:
         return [overlap]
     after, before = new[shared].to_numpy(float), old[shared].to_numpy(float)

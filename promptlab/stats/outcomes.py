@@ -1,10 +1,12 @@
 """From comparison rows to one outcome for each case and dimension."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 POINTS = {"loss": 0.0, "tie": 0.5, "win": 1.0}
 """What each outcome adds to the preference for the candidate."""
@@ -29,7 +31,7 @@ def case_outcomes(rows: pd.DataFrame, candidate: str, baseline: str) -> pd.DataF
         known = ~np.isnan(values)
         total = np.bincount(case[known], values[known], len(frame))
         count = np.bincount(case[known], minlength=len(frame))
-        return np.divide(total, count, out=np.full(len(frame), np.nan), where=count > 0)
+        return total / np.where(count > 0, count, np.nan)
 
     def column(name: str) -> Floats:
         return rows[name].to_numpy(float, na_value=np.nan) if name in rows else np.full(len(rows), np.nan)

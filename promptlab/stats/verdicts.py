@@ -113,7 +113,9 @@ def read(tally: Tally, method: Method) -> Reading:
         note = f"The judge changed its answer with the order in {tally.flip_rate:.0%} of cases."
         return replace(reading, verdict="INCONCLUSIVE", note=f"{note} That shows no tie: use a better judge.")
     if reading.verdict == "INCONCLUSIVE":
-        return replace(reading, note=f"About {more_cases(counts, method.margin):,} more cases would settle it.")
+        return replace(
+            reading, note=f"About {more_cases(counts, method.margin):,} more cases would settle it."
+        )
     return reading
 
 

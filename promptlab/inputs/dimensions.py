@@ -1,0 +1,79 @@
+"""A dimension: one quality that is graded on its own."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
+from promptlab.inputs.settings import Limit
+
+GraderName = Literal["rule", "reference", "pairwise", "judge"]
+
+
+class Rule(Settings):
+    """A check that code can make. An answer passes if it meets every condition that is set."""
+
+    max_words: Limit | None = None
+    max_chars: Limit | None = None
+    contains: list[str] | None = None
+    not_contains: list[str] | None = None
+    regex: str | None = None
+    equals: str | None = None
+    is_json: bool | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = None
+    function: Any = None
+
+    @field_validator("contains", "not_contains", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        phrases = value if isinstance(value, list) else [value]
+        if not phrases or "" in phrases:
+            raise ValueError("give the text to look for, or a list of texts.")
+        return phrases
+
+    @field_validator("equals", mode="before")
+    @classmethod
+    def _as_written(cls, value: Any) -> Any:
+        return json.dumps(value) if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if not self.written():
+            raise ValueError(f"set at least one of {', '.join(self.key_names())}.")
+        return self
+
+
+class Dimension(Settings):
+    """One quality to compare. With no ``grader``, the best one that the cases allow is chosen."""
+
+    id: str = Field(min_length=1)
+    description: str = ""
+    grader: GraderName | None = None
+    rule: Rule | None = None
+    margin: Annotated[float, NUMBER, Field(gt=0, lt=0.5)] | None = None
+    required: bool = False
+    why: str = ""
+    """Why it was suggested."""
+
+    @field_validator("grader", mode="before")
+    @classmethod
+    def _known_grader(cls, value: Any) -> Any:
+        return one_of(value, GraderName, "grader")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.grader == "rule" and self.rule is None:
+            raise BadKey("grader", "say what to check, as in `rule: {max_words: 60}`.")
+        if self.rule is not None and self.grader not in (None, "rule"):
+            raise BadKey("rule", f"the {self.grader} grader ignores it. Remove it or set `grader: rule`.")
+        if self.rule is None and not self.description.strip():
+            raise BadKey("description", "say in a sentence what a good answer does; the judge grades by it.")
+        if self.required and self.rule is None and self.grader != "judge":
+            raise BadKey("required", "only a pass-or-fail grader can be required. Use `rule` or `judge`.")
+        return self
+
+    @property
+    def wording(self) -> str:
+        """The id and the description, to match words against."""
+        return f"{self.id.replace('_', ' ')} {self.description}".lower()

@@ -1,0 +1,155 @@
+"""The experiment: the one description that widgets, Python and the command line share."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+
+from promptlab.errors import PromptlabError
+from promptlab.files import StrPath
+from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.schema import BadKey, Settings
+from promptlab.inputs.settings import Amount, Count, Limit, Model, Source, Thresholds
+from promptlab.inputs.text import read_text
+from promptlab.inputs.yaml_file import parse_yaml
+
+VERSION = 1
+BASELINE, CANDIDATE = "baseline", "candidate"
+HELD_BACK_SHARE = 0.4
+
+
+class Experiment(Settings):
+    """Cases, the prompts to compare or gate, the models, and the dimensions.
+
+    Load one with ``Experiment.load(path)``, or pass the file's keys as arguments. From Python,
+    ``cases`` may be a DataFrame or a list of dicts, and a side may be a function.
+    """
+
+    version: int = VERSION
+    cases: Any
+    columns: dict[str, str | None] = Field(default_factory=dict)
+    baseline: Source | None = None
+    candidate: Source | None = None
+    candidates: dict[str, Source] = Field(default_factory=dict)
+    intent: str = ""
+    instructions: str | None = None
+    model: Model = Field(default_factory=lambda: Model(name="local"))
+    judge: Model | None = None
+    dimensions: list[Dimension] = Field(default_factory=list)
+    repeats: Annotated[Count, Field(le=100)] = 1
+    max_cost: Amount | None = None
+    max_calls: Limit | None = None
+    labels: Path | None = None
+    held_back: Annotated[float, Field(ge=0, lt=1)] = 0
+    baseline_run: Path | None = None
+    thresholds: Thresholds = Field(default_factory=Thresholds)
+    judge_prompt: Source | None = None
+
+    _path: Path | None = PrivateAttr(None)
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @field_validator("version")
+    @classmethod
+    def _readable(cls, version: int) -> int:
+        if version != VERSION:
+            raise ValueError(f"this promptlab reads version {VERSION}. Upgrade promptlab.")
+        return version
+
+    @field_validator("held_back", mode="before")
+    @classmethod
+    def _usual_share(cls, share: Any) -> Any:
+        return HELD_BACK_SHARE if share is True else share
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.candidate is None) == (not self.candidates):
+            raise BadKey("candidate", "give either `candidate` or `candidates`, as in {file: prompts/v2.md}.")
+        if BASELINE in self.candidates:
+            raise BadKey("candidates", f'"{BASELINE}" names the other side. Rename that candidate.')
+        for name, count in Counter(dimension.id for dimension in self.dimensions).items():
+            if count > 1:
+                raise BadKey("dimensions", f'the id "{name}" is used {count} times. Give each its own.')
+        return self
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read an experiment file. Its paths are relative to it."""
+        return cls.from_document(parse_yaml(read_text(Path(path)), str(path), round_trip=True), Path(path))
+
+    @classmethod
+    def from_document(cls, document: Any, path: Path) -> Self:
+        if not isinstance(document, dict):
+            raise PromptlabError(
+                f"{path}: not an experiment file. `promptlab init` writes one to start from."
+            )
+        experiment = cls.parse(document, str(path))
+        experiment._path, experiment._folder = path.absolute(), path.absolute().parent
+        return experiment
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some keys changed. The file is left as it is."""
+        changed = type(self)(**{key: getattr(self, key) for key in self.model_fields_set} | changes)
+        changed._path, changed._folder = self._path, self._folder
+        return changed
+
+    @property
+    def path(self) -> Path | None:
+        return self._path
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def name(self) -> str:
+        return self._path.name if self._path else "experiment"
+
+    @property
+    def rivals(self) -> dict[str, Source]:
+        """The candidates by name, whichever key gave them."""
+        return {CANDIDATE: self.candidate} if self.candidate else self.candidates
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return ({BASELINE: self.baseline} if self.baseline else {}) | self.rivals
+
+    @property
+    def judge_model(self) -> Model:
+        """With no ``judge``, the model that answers also judges."""
+        if self.judge:
+            return self.judge
+        # Settings such as tools or a short max_tokens suit the answers, not a verdict.
+        connection = (
+            "api_version",
+            "extra_headers",
+            "deployment_id",
+            "organization",
+            "aws_",
+            "vertex_",
+            "azure_",
+        )
+        own = {key for key in self.model.settings if not key.startswith(connection)}
+        return Model(**self.model.model_dump(exclude=own))
+
+    @property
+    def labels_path(self) -> Path:
+        return self.folder / (self.labels or "labels.jsonl")
+
+    @property
+    def cases_source(self) -> Any:
+        return self.folder / self.cases if isinstance(self.cases, str | os.PathLike) else self.cases
+
+
+ExperimentLike = Experiment | StrPath
+
+
+def as_experiment(experiment: ExperimentLike) -> Experiment:
+    if isinstance(experiment, Experiment):
+        return experiment
+    if not isinstance(experiment, str | os.PathLike):
+        raise PromptlabError(
+            f"Pass an Experiment or the path of its file, not a {type(experiment).__name__}."
+        )
+    return Experiment.load(experiment)

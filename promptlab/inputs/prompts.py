@@ -1,0 +1,102 @@
+"""A prompt and a case become the messages that are sent."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from promptlab.errors import PromptlabError, listing
+from promptlab.inputs.cases import as_text, input_text
+from promptlab.inputs.tables import find_column, place
+
+Messages = list[dict[str, Any]]
+
+_BRACES = re.compile(r"\{\{([^{}]{1,200})\}\}")
+_NAME = re.compile(r"\w[\w .-]*")
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One row of the cases. ``question`` is the input as judges and people read it."""
+
+    row: Mapping[str, Any]
+    question: str
+
+    @property
+    def id(self) -> str:
+        return str(self.row["id"])
+
+    @property
+    def references(self) -> list[str]:
+        return self.row.get("references") or []
+
+    @property
+    def context(self) -> str:
+        return self.row.get("context") or ""
+
+
+def case_list(cases: pd.DataFrame, placed: Iterable[str] = ()) -> list[Case]:
+    """Cases with no input of their own are shown by the columns that the prompts place."""
+    columns = [column for name in placed if (column := find_column(cases, name)) not in (None, "context")]
+    rows = [dict(zip(cases.columns, values, strict=True)) for values in cases.to_numpy(object)]
+    return [
+        Case(row, input_text(row["input"]) or "\n".join(f"{c}: {as_text(row[c])}" for c in columns))
+        for row in rows
+    ]
+
+
+def placeholders(text: str) -> list[str]:
+    """The names in ``{{name}}``. Other braces, as in JSON, are text."""
+    return list(dict.fromkeys(n for found in _BRACES.findall(text) if _NAME.fullmatch(n := found.strip())))
+
+
+class Template:
+    """Text with ``{{column}}`` placeholders, checked against every case before any is filled."""
+
+    def __init__(self, text: str, cases: pd.DataFrame, owner: str) -> None:
+        self.text = text
+        found = {name.strip(): find_column(cases, name.strip()) for name in _BRACES.findall(text)}
+        for name in placeholders(text):
+            if found[name] is None:
+                raise PromptlabError(
+                    f'{cases.attrs["source"]}: no "{name}" column, which {owner} needs. Add it or remove the '
+                    f"placeholder. The columns are {listing(cases.columns)}."
+                )
+        roles = {
+            column: role for role, column in cases.attrs["roles"].items() if role in ("input", "context")
+        }
+        self.columns = {name: roles.get(column, column) for name, column in found.items() if column}
+        for name, column in self.columns.items():
+            if (absent := cases[column].isna()).any():
+                raise PromptlabError(
+                    f'{place(cases, absent.idxmax())}: no "{name}" field, which {owner} needs. Add it or remove '
+                    "the placeholder."
+                )
+
+    def places(self, column: str) -> bool:
+        return column in self.columns.values()
+
+    def fill(self, row: Mapping[str, Any], *, quote: Any = str) -> str:
+        """Fill in one pass, so that braces in a case stay text."""
+
+        def value(match: re.Match[str]) -> str:
+            column = self.columns.get(match[1].strip())
+            return match[0] if column is None else str(quote(input_text(row[column])))
+
+        return _BRACES.sub(value, self.text) if self.columns else self.text
+
+    def messages(self, case: Case) -> Messages:
+        """The prompt is the system message, unless it places the input itself."""
+        prompt, given = self.fill(case.row), case.row["input"]
+        if self.places("input") or not given:
+            return [{"role": "user", "content": prompt}]
+        turns = given if isinstance(given, list) else [{"role": "user", "content": given}]
+        return [{"role": "system", "content": prompt}, *turns] if prompt.strip() else turns
+
+
+def shared_lines(one: str | None, other: str | None) -> str:
+    """What both prompts ask for, which a judge may know without learning which side is which."""
+    theirs = {line.strip() for line in (other or "").splitlines()}
+    return "\n".join(line for line in (one or "").splitlines() if line.strip() and line.strip() in theirs)

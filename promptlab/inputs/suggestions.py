@@ -1,0 +1,112 @@
+"""Dimensions suggested from the task and the change, with no model."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from promptlab.inputs.changes import Change
+from promptlab.inputs.dimensions import Dimension, GraderName, Rule
+
+FEWEST, MOST = 3, 5
+
+_TEMPLATES: dict[str, tuple[str, GraderName | None]] = {
+    "relevance": ("Answers what was asked, without drifting from it.", "pairwise"),
+    "tone": ("The tone suits the reader and their mood.", "pairwise"),
+    "factual_accuracy": ("States only correct facts.", None),
+    "correctness": ("Gives the correct answer.", None),
+    "conciseness": ("Says what is needed in few words.", "pairwise"),
+    "instruction_following": ("Does what the instructions ask, and nothing that they forbid.", "pairwise"),
+    "faithfulness": ("Every claim is supported by the context.", "judge"),
+    "citation_accuracy": ("Each citation points to a source that supports its claim.", "pairwise"),
+    "completeness": ("Covers every fact that a full answer needs.", None),
+    "no_hallucination": ("Invents no names, numbers or facts.", "judge"),
+    "bug_detection": ("Finds the real bugs.", None),
+    "false_positives": ("Reports no problem that isn't one.", "pairwise"),
+    "actionability": ("Says exactly what to change.", "pairwise"),
+    "style": ("Follows the usual style of the language.", "pairwise"),
+    "tool_selection": ("Calls the right tools with the right arguments.", None),
+    "step_efficiency": ("Takes no needless step.", "pairwise"),
+    "error_recovery": ("Handles errors and missing information sensibly.", "pairwise"),
+    "output_format": ("Keeps to the format that was asked for.", "pairwise"),
+    "meaning": ("Carries the whole meaning of the source, with nothing added.", None),
+    "fluency": ("Reads as if a native speaker wrote it.", "pairwise"),
+    "terminology": ("Renders names and technical terms correctly and consistently.", "pairwise"),
+    "clarity": ("Is easy to understand at the first reading.", "pairwise"),
+    "no_distortion": ("Says nothing that the source does not.", "judge"),
+    "originality": ("Fits the case at hand, and does not copy from examples.", "pairwise"),
+}
+_BY_TASK = {
+    "chatbot": ["relevance", "tone", "factual_accuracy", "conciseness", "instruction_following"],
+    "RAG": ["faithfulness", "citation_accuracy", "completeness", "no_hallucination"],
+    "code": ["bug_detection", "false_positives", "actionability", "style"],
+    "agent": ["tool_selection", "step_efficiency", "error_recovery", "output_format"],
+    "translation": ["meaning", "fluency", "terminology"],
+    "summarisation": ["completeness", "no_distortion", "conciseness", "clarity"],
+    "other": ["correctness", "relevance", "clarity", "instruction_following"],
+}
+# For each kind of change: what it aims at, and what it may break.
+_BY_KIND = {
+    "shorter": ("conciseness", ["completeness", "tone"]),
+    "longer": ("completeness", ["conciseness"]),
+    "output format": ("output_format", ["completeness"]),
+    "tone": ("tone", []),
+    "examples": ("instruction_following", ["originality"]),
+    "constraint": ("instruction_following", ["completeness"]),
+}
+_FACTUAL = re.compile(r"correct|accura|factual|reference|complete|covers|meaning|\bright\b|\breal bugs")
+
+
+def recommended_grader(dimension: Dimension, columns: Collection[str]) -> GraderName:
+    """Code if it can check, a reference if facts can be held against one, and else a side-by-side reading."""
+    if dimension.rule:
+        return "rule"
+    if "reference" in columns and _FACTUAL.search(dimension.wording):
+        return "reference"
+    return _TEMPLATES.get(dimension.id, ("", None))[1] or "pairwise"
+
+
+def with_grader(dimension: Dimension, columns: Collection[str]) -> Dimension:
+    return dimension.model_copy(update={"grader": dimension.grader or recommended_grader(dimension, columns)})
+
+
+def ranked_dimensions(change: Change, columns: Collection[str]) -> list[Dimension]:
+    """Every dimension that applies, the most useful first."""
+    ranked: dict[str, Dimension] = {}
+    for name, why in _reasons(change, columns):
+        if name == "faithfulness" and "context" not in columns:
+            name = "no_hallucination"
+        description, rule = _TEMPLATES[name][0], None
+        if name == "conciseness" and change.word_limit:
+            description, rule = f"At most {change.word_limit} words.", Rule(max_words=change.word_limit)
+        elif name == "output_format" and re.search(
+            r"\b(as|in|return|only|valid|with) (a )?json", change.added, re.I
+        ):
+            description, rule = "Is valid JSON.", Rule(json=True)
+        dimension = Dimension(id=name, description=description, rule=rule, why=why)
+        ranked.setdefault(name, with_grader(dimension, columns))
+    return list(ranked.values())
+
+
+def _reasons(change: Change, columns: Collection[str]) -> Iterator[tuple[str, str]]:
+    kinds = [
+        k for k in _BY_KIND if k == change.asks_for or (k in change.kinds and k not in ("shorter", "longer"))
+    ]
+    # The first kind leads; the rest wait until the task has had its say.
+    for kind in kinds[:1]:
+        yield from _of_kind(kind)
+    if "context" in columns:
+        yield "faithfulness", "The cases have a context to stay true to."
+    usual = [(name, f"It matters in most {change.task} tasks.") for name in _BY_TASK[change.task]]
+    yield usual[0]
+    for kind in kinds[1:]:
+        yield from _of_kind(kind)
+    if "reference" in columns and not any("completeness" in _BY_KIND[kind][1] for kind in kinds):
+        yield "factual_accuracy", "The cases have references to check the facts against."
+    yield from usual
+
+
+def _of_kind(kind: str) -> Iterator[tuple[str, str]]:
+    aim, at_risk = _BY_KIND[kind]
+    edit = f"asks for {kind} answers" if kind in ("shorter", "longer") else f"changes the {kind}"
+    yield aim, f"The edit {edit}, so it should show here."
+    for name in at_risk:
+        yield name, f"The edit {edit}, which may cost {name}."
