@@ -3,11 +3,10 @@
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from promptlab.errors import PromptlabError, import_extra
+from promptlab.models import hub
 
 NAME = "cross-encoder/nli-deberta-v3-small"
 
@@ -21,8 +20,7 @@ _lock = threading.Lock()
 
 
 def version() -> str:
-    """The model's name and revision. It does not load the weights, so a cached run stays quick."""
-    return f"{NAME}@{_revision()}"
+    return hub.version(NAME)
 
 
 def classify(pairs: Sequence[tuple[str, str]]) -> list[tuple[float, float, float]]:
@@ -67,48 +65,5 @@ def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
 
 
 @functools.cache
-def _revision() -> str:
-    hub = import_extra("huggingface_hub", "local")
-    # A copy on disk wins: it needs no network, and scores do not move when the model's authors publish.
-    path = hub.try_to_load_from_cache(NAME, "config.json")
-    if not isinstance(path, str):
-        with _downloading():
-            path = hub.hf_hub_download(NAME, "config.json")
-    return Path(path).parent.name
-
-
-@functools.cache
 def _load() -> tuple[Any, Any]:
-    transformers = import_extra("transformers", "local")
-    revision = _revision()
-    with _downloading(), _no_progress_bars(transformers.utils.logging):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, revision=revision)
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            NAME, revision=revision, dtype="float32"
-        )
-    return tokenizer, model.eval()
-
-
-@contextmanager
-def _downloading() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The hub, its HTTP client and the file readers share no narrower base.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise PromptlabError(
-            f'Could not load "{NAME}", which the local judge needs: {cause}\n'
-            "Its first use downloads about 570 MB from Hugging Face. Check the connection and the free disk "
-            "space, and unset HF_HUB_OFFLINE; or point HF_HOME at a cache that holds the model."
-        ) from error
-
-
-@contextmanager
-def _no_progress_bars(logging: Any) -> Iterator[None]:
-    # The setting is global, and a notebook's other models should keep their bars.
-    enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if enabled:
-            logging.enable_progress_bar()
+    return hub.load(NAME, "AutoModelForSequenceClassification")

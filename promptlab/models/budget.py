@@ -1,0 +1,111 @@
+"""Prices, and the caps on what a run may spend."""
+
+import asyncio
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from promptlab.errors import PromptlabError, Stopped
+from promptlab.inputs.settings import Model
+from promptlab.models.request import Reply, Request
+from promptlab.spend import Spend
+
+
+@functools.cache
+def _price_list() -> dict[str, Any]:
+    # litellm's own list, read without the seconds that importing it takes.
+    spec = importlib.util.find_spec("litellm")
+    assert spec and spec.origin
+    return dict(
+        orjson.loads(Path(spec.origin).with_name("model_prices_and_context_window_backup.json").read_bytes())
+    )
+
+
+def price(model: Model, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float | None:
+    """The list price in dollars, or None if it is unknown."""
+    if model.local:
+        return 0.0
+    rate_in, rate_out = model.input_cost_per_token, model.output_cost_per_token
+    listed: dict[str, Any] = {}
+    if rate_in is None or rate_out is None:
+        name = model.settings.get("base_model", model.name)
+        provider, _, bare = name.partition("/")
+        # Another host's price for a model of the same name says nothing about this one.
+        same_host = _price_list().get(bare, {}).get("litellm_provider", "").startswith(provider)
+        listed = _price_list().get(name) or (_price_list()[bare] if same_host else {})
+        rate_in = listed.get("input_cost_per_token") if rate_in is None else rate_in
+        rate_out = listed.get("output_cost_per_token") if rate_out is None else rate_out
+    if rate_in is None or rate_out is None:
+        return None
+    rate_cached = listed.get("cache_read_input_token_cost") or rate_in
+    return float(
+        (input_tokens - cached_tokens) * rate_in + cached_tokens * rate_cached + output_tokens * rate_out
+    )
+
+
+def record(spend: Spend, reply: Reply) -> None:
+    spend.calls += 1
+    spend.input_tokens += reply.input_tokens or 0
+    spend.output_tokens += reply.output_tokens or 0
+    spend.cost += reply.cost or 0
+    spend.unpriced += reply.cost is None
+
+
+class Budget:
+    """Sets aside each call's likely cost before it is sent, so that calls in flight cannot overshoot."""
+
+    def __init__(self, max_calls: int | None, max_cost: float | None) -> None:
+        self._max_calls, self._max_cost = max_calls, max_cost
+        self._calls, self._cost = 0, 0.0
+        self._in_flight = 0
+        self._dearest: dict[tuple[str, bool], float] = {}
+        self._settled = asyncio.Event()
+
+    def check_price(self, model: Model) -> None:
+        if self._max_cost is not None and price(model, 0, 0) is None:
+            raise PromptlabError(
+                f"max_cost cannot be kept, because the price of {model.name} is unknown. Set the model's "
+                "input_cost_per_token and output_cost_per_token, or use max_calls."
+            )
+
+    async def reserve(self, request: Request) -> float:
+        while True:
+            estimate = self._estimate(request)
+            over_calls = request.is_call and self._max_calls is not None and self._calls >= self._max_calls
+            over_cost = self._max_cost is not None and self._cost + estimate > self._max_cost
+            # Until one such call has been billed, its cost is a guess: send one at a time.
+            blind = estimate > 0 and self._in_flight > 0 and _kind(request) not in self._dearest
+            if not (over_calls or over_cost or blind):
+                break
+            if not self._in_flight:
+                cap = f"max_calls, {self._max_calls}" if over_calls else f"max_cost, ${self._max_cost:g}"
+                raise Stopped(
+                    f"The run stopped at its budget ({cap}), with no verdict. The replies are kept: run again to "
+                    "go on from here, or raise the budget."
+                )
+            self._settled.clear()
+            await self._settled.wait()
+        self._calls, self._cost, self._in_flight = self._calls + 1, self._cost + estimate, self._in_flight + 1
+        return estimate
+
+    def settle(self, request: Request, reserved: float, cost: float | None, *, counts: bool = True) -> None:
+        """Replace the estimate by the real cost. With none known, the estimate stands."""
+        self._calls -= not counts
+        self._in_flight -= 1
+        self._cost += 0 if cost is None else cost - reserved
+        if cost != 0 or not reserved:
+            self._dearest[_kind(request)] = max(cost or 0, self._dearest.get(_kind(request), 0))
+        self._settled.set()
+
+    def _estimate(self, request: Request) -> float:
+        if self._max_cost is None:
+            return 0.0
+        listed = price(request.model, request.input_tokens, request.output_tokens) or 0
+        return max(listed, self._dearest.get(_kind(request), 0))
+
+
+def _kind(request: Request) -> tuple[str, bool]:
+    return request.model.name, bool(request.defaults)

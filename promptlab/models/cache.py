@@ -1,0 +1,138 @@
+"""Every valid reply, in SQLite, from the moment that it arrives."""
+
+import sqlite3
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import orjson
+from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_random
+
+from promptlab.errors import PromptlabError
+from promptlab.files import writing
+from promptlab.models.request import Reply, Request
+
+# Append only: the position of a step is the format version that it upgrades from.
+MIGRATIONS = [
+    [
+        "CREATE TABLE replies (key TEXT PRIMARY KEY, salt TEXT, reply TEXT NOT NULL)",
+        "CREATE INDEX salted ON replies (salt) WHERE salt IS NOT NULL",
+        "CREATE TABLE unfinished (run TEXT PRIMARY KEY, salt TEXT NOT NULL, started REAL NOT NULL)",
+    ]
+]
+RESUME_WITHIN = 6 * 3600
+
+_SPARE_BYTES = 8_000_000
+# Replies that a full disk turned away. A notebook's next run stores them.
+_unsaved: dict[Path, dict[str, tuple[str | None, str]]] = {}
+
+
+class Cache:
+    """Several processes may share one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "cache.sqlite"
+        self._spare: IO[bytes] | None = None
+        self._unsaved = _unsaved.setdefault(self.path, {})
+        with self._explained():
+            self._db = sqlite3.connect(self.path, timeout=30, isolation_level=None)
+            try:
+                self._upgrade()
+                self._flush()
+            except BaseException:
+                self._db.close()
+                raise
+
+    # Switching a new file to WAL does not wait for another process's lock.
+    @retry(
+        retry=retry_if_exception_message(match=".*locked"),
+        wait=wait_random(0, 0.1),
+        stop=stop_after_delay(30),
+        reraise=True,
+    )
+    def _upgrade(self) -> None:
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > len(MIGRATIONS):
+                raise PromptlabError(f"{self.path} was written by a newer promptlab. Upgrade promptlab.")
+            for step, statements in enumerate(MIGRATIONS[version:], version + 1):
+                for statement in [*statements, f"PRAGMA user_version = {step}"]:
+                    self._db.execute(statement)
+
+    def get(self, request: Request) -> Reply | None:
+        with self._explained():
+            row = self._db.execute("SELECT reply FROM replies WHERE key = ?", (request.key,)).fetchone()
+            return None if row is None else Reply(**orjson.loads(row[0]) | {"cached": True})
+
+    def reserve_space(self) -> None:
+        """Hold back some disk, so that replies in flight when it fills up can still be stored."""
+        if self._spare is None:
+            with writing(self.path):
+                self._spare = tempfile.TemporaryFile(dir=self.path.parent, buffering=0)  # noqa: SIM115
+                self._spare.write(bytes(_SPARE_BYTES))
+
+    def put(self, request: Request, reply: Reply) -> None:
+        self._unsaved[request.key] = (request.salt or None, orjson.dumps(reply).decode())
+        with self._explained():
+            try:
+                self._flush()
+            except sqlite3.OperationalError:
+                if self._spare:
+                    self._spare.close()
+                with suppress(sqlite3.OperationalError):
+                    self._flush()
+                raise
+
+    def _flush(self) -> None:
+        for key, row in list(self._unsaved.items()):
+            self._db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", (key, *row))
+            del self._unsaved[key]
+
+    def begin(self, run: str) -> str:
+        """A salt that makes answers fresh: a new one, unless this run was lately interrupted."""
+        with self._explained():
+            self._db.execute("DELETE FROM unfinished WHERE started < ?", (time.time() - RESUME_WITHIN,))
+            self._db.execute(
+                "DELETE FROM replies WHERE salt IS NOT NULL AND salt NOT IN (SELECT salt FROM unfinished)"
+            )
+            self._db.execute(
+                "INSERT OR IGNORE INTO unfinished VALUES (?, ?, ?)", (run, uuid.uuid4().hex, time.time())
+            )
+            return str(self._db.execute("SELECT salt FROM unfinished WHERE run = ?", (run,)).fetchone()[0])
+
+    def finish(self, run: str) -> None:
+        with self._explained():
+            self._db.execute("DELETE FROM unfinished WHERE run = ?", (run,))
+
+    def log_invalid(self, request: Request, text: str, problem: str) -> None:
+        entry = {"time": time.time(), "model": request.model.name, "problem": problem, "reply": text}
+        with suppress(OSError), self.path.with_name("invalid-replies.jsonl").open("ab") as log:
+            log.write(orjson.dumps(entry) + b"\n")
+
+    def close(self) -> None:
+        if self._spare:
+            self._spare.close()
+        self._db.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, ValueError, TypeError) as error:
+            code = getattr(error, "sqlite_errorname", "")
+            if any(sign in code for sign in ("FULL", "IOERR", "READONLY", "CANTOPEN", "BUSY", "PERM")):
+                raise PromptlabError(
+                    f"Cannot write to the cache {self.path}: {error}. Free some disk space, or check that the "
+                    "folder is writable and not locked, then run again. The replies so far are kept."
+                ) from None
+            raise PromptlabError(
+                f"The cache {self.path} is damaged ({error}). Move it away, with its -wal and -shm files, and run "
+                "again. To save its replies first: sqlite3 MOVED .recover | sqlite3 cache.sqlite"
+            ) from None

@@ -1,0 +1,144 @@
+"""One event loop on a daemon thread, for scripts and notebooks alike, and the view of a run from outside."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from promptlab.errors import Stopped
+from promptlab.spend import Spend
+
+T = TypeVar("T")
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_starting = threading.Lock()
+
+
+@dataclass
+class Monitor:
+    """A run's progress. ``show`` is called several times a second, on the thread that waits for the run."""
+
+    show: Callable[["Monitor"], None] = lambda monitor: None
+    done: int = 0
+    total: int = 0
+    spend: Spend = field(default_factory=Spend)
+    stops: int = 0
+
+    def stop(self) -> None:
+        """Start no more calls, and keep those in flight. A second stop gives those up too."""
+        self.stops += 1
+
+
+@contextmanager
+def watching(progress: bool | Monitor) -> Iterator[Monitor]:
+    """The caller's own monitor, or one that draws a progress bar on stderr."""
+    if isinstance(progress, Monitor) or not progress:
+        yield progress or Monitor()
+        return
+    from tqdm.auto import tqdm
+
+    # A log file gets a line now and then, not ten a second.
+    live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    with tqdm(unit="case", leave=False, delay=0.5, miniters=0, mininterval=0.1 if live else 10) as bar:
+
+        def show(monitor: Monitor) -> None:
+            bar.total = monitor.total
+            bar.set_postfix_str(
+                "keeping the replies in flight" if monitor.stops else str(monitor.spend), refresh=False
+            )
+            bar.update(monitor.done - bar.n)
+
+        yield Monitor(show)
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    # Keyed by process, because a forked child inherits the loop without its thread.
+    with _starting:
+        if os.getpid() not in _loops:
+            _loops[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=_loops[os.getpid()].run_forever, name="promptlab", daemon=True).start()
+        return _loops[os.getpid()]
+
+
+def run(work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
+    """Wait for ``work``. An interrupt cancels it, waits for its clean-up, and is raised again."""
+    loop, monitor = event_loop(), monitor or Monitor()
+    ended = threading.Event()
+
+    async def start() -> "asyncio.Task[T]":
+        task = loop.create_task(work)
+        task.add_done_callback(lambda _: ended.set())
+        return task
+
+    task = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    cancels, escaping = 0, None
+    while not ended.is_set():
+        try:
+            if cancels < monitor.stops:
+                cancels += 1
+                loop.call_soon_threadsafe(task.cancel)
+            monitor.show(monitor)
+            ended.wait(0.1)
+        except BaseException as error:  # Whatever ends the wait, the work must not go on paying.
+            escaping = escaping or error
+            monitor.stop()
+            monitor.show = monitor.show if isinstance(error, KeyboardInterrupt) else lambda monitor: None
+    if escaping:
+        raise escaping
+    if task.cancelled():
+        raise Stopped(f"Stopped after {monitor.spend}. The replies are kept: run again to go on from here.")
+    monitor.show(monitor)
+    return task.result()
+
+
+def run_at_exit(close: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+    """Close a client on the loop that it belongs to."""
+    if os.getpid() in _loops:
+        with suppress(Exception):
+            asyncio.run_coroutine_threadsafe(close(), event_loop()).result(2)
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Like ``asyncio.to_thread``, on a daemon thread so that a stuck function cannot block the exit."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def work() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*args))
+            except BaseException as error:
+                # SystemExit would end the loop, and a future cannot carry StopIteration.
+                safe = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                result.set_exception(error if safe else RuntimeError(repr(error)))
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+async def call_user(function: Callable[..., Any], *args: Any) -> Any:
+    """Call the user's function, sync or async, without blocking the loop."""
+    result = await in_thread(function, *args)
+    try:
+        return await result if inspect.isawaitable(result) else result
+    except SystemExit as error:
+        raise RuntimeError(repr(error)) from None
+
+
+async def together(*work: Awaitable[T]) -> list[T]:
+    """Like ``asyncio.gather``, but the first failure cancels the rest and waits for them."""
+    if len(work) == 1:
+        return [await work[0]]
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise

@@ -1,0 +1,123 @@
+"""What is asked of a model, what comes back, and the ways that can fail."""
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from promptlab.files import digest
+from promptlab.inputs.prompts import Messages
+from promptlab.inputs.settings import Model
+
+TIMEOUT = 120.0
+_TYPICAL_REPLY = 300
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call. ``defaults`` are our own settings, which give way to the user's and to a refusal."""
+
+    model: Model
+    messages: Messages
+    repeat: int = 0
+    defaults: dict[str, Any] = field(default_factory=dict)
+    default_timeout: float = TIMEOUT
+    salt: str = ""
+    """Sets a gate run's answers apart from those of every other run."""
+    pairs: tuple[tuple[str, str], ...] = ()
+    """For the local entailment model, in place of messages."""
+    keyed_by: Messages | None = None
+    """Stands in for the messages in the cache key, where a part of them has no bearing on the result."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.defaults | self.model.settings
+
+    @property
+    def is_call(self) -> bool:
+        """The entailment model is cached for speed, but like a rule it counts against no budget."""
+        return not self.pairs
+
+    @property
+    def timeout(self) -> float:
+        return self.model.timeout or self.default_timeout
+
+    @cached_property
+    def key(self) -> str:
+        """The cache key: all that shapes the reply, and nothing that only shapes its delivery."""
+        parts = [
+            self.model.name,
+            endpoint(self.model),
+            self.settings,
+            self.keyed_by or self.messages,
+            self.pairs,
+        ]
+        return digest([*parts, self.repeat, self.salt], 64)
+
+    @cached_property
+    def input_tokens(self) -> int:
+        """An estimate, at four bytes a token."""
+        return (
+            len(f"{self.messages}{self.pairs}{self.settings.get('tools', '')}".encode(errors="replace")) // 4
+        )
+
+    @property
+    def output_limit(self) -> int | None:
+        limit = self.settings.get("max_completion_tokens") or self.settings.get("max_tokens")
+        return limit if isinstance(limit, int) else None
+
+    @property
+    def output_tokens(self) -> int:
+        """An estimate. A verdict is a sentence or two and an answer a few paragraphs."""
+        typical = _TYPICAL_REPLY // 3 if self.defaults else _TYPICAL_REPLY
+        return min(self.output_limit or typical, typical)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A model's reply. ``model`` is the version that it named; None is unknown, never zero."""
+
+    text: str
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int = 0
+    cost: float | None = None
+    latency: float | None = None
+    truncated: bool = False
+    dropped: str = ""
+    """Our own settings that the model refused, separated by commas."""
+    cached: bool = False
+
+
+Kind = Literal["transient", "timeout", "rate_limit", "refused_default", "permanent"]
+
+
+class CallError(Exception):
+    """One call failed, and the run goes on. What must stop a run is a PromptlabError."""
+
+    def __init__(
+        self, message: str, kind: Kind = "permanent", wait: float | None = None, setting: str = ""
+    ) -> None:
+        super().__init__(message, kind, wait, setting)  # All of them, so that it survives pickling.
+        self.message, self.kind, self.wait, self.setting = message, kind, wait, setting
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidReply(ValueError):
+    """A judge's reply that does not hold the verdict that was asked for."""
+
+
+def provider(model: Model) -> str:
+    prefix, slash, _ = model.name.partition("/")
+    return prefix if slash else "anthropic" if prefix.startswith("claude") else "openai"
+
+
+def endpoint(model: Model) -> str:
+    """The address that the user chose, in the experiment or in the provider's usual variables."""
+    if model.api_base or model.local:
+        return model.api_base or ""
+    prefix = provider(model).upper().removesuffix("_CHAT")
+    return os.environ.get(f"{prefix}_BASE_URL") or os.environ.get(f"{prefix}_API_BASE") or ""

@@ -1,0 +1,163 @@
+"""Reading what a provider sent back, reply or error. Both senders share it."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from promptlab.errors import PromptlabError
+from promptlab.inputs.cases import as_text
+from promptlab.models.request import CallError, Reply, Request
+from promptlab.redaction import redact_error
+
+LONGEST_WAIT = 600
+
+_CASE_FAULT = re.compile(
+    r"context.?(length|window|size)|too long|content.?(policy|filter|management)|moderation|flagged", re.I
+)
+_NO_CREDIT = re.compile(r"insufficient.?quota|credit balance|billing.?hard|budget.{0,12}exceeded", re.I)
+_QUOTA = re.compile(r"exceeded your current quota|quota.{0,12}exhausted", re.I)
+_PASSING = re.compile(r"retry|per.?minute", re.I)
+_REFUSED = re.compile(
+    r"support|not allowed|not permitted|unknown|unrecogni[sz]ed|invalid|must be|deprecated", re.I
+)
+_NAMED_AS = {
+    "response_format": r"response.?format|json.?(schema|mode)|structured.?output|grammar|response.?schema"
+}
+_CUT_OFF = {"length", "max_tokens", "model_length", "model_context_window_exceeded"}
+_BROKE_OFF = {"error", "abort", "aborted", "cancelled", "network_error", "insufficient_system_resource"}
+
+
+def read_completion(body: Any, request: Request) -> Reply:
+    """A chat completion as a Reply. A refusal, an empty text and tool calls are all answers."""
+    try:
+        choice = body["choices"][0]
+        message, usage = choice["message"], body.get("usage") or {}
+        extras = message.get("provider_specific_fields") or {}
+        native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
+        finish = {
+            str(r).lower() for r in (choice.get("finish_reason"), choice.get("native_finish_reason"), native)
+        }
+        refusal = message.get("refusal") or extras.get("refusal")
+        reply = Reply(
+            answer_text(message) or refusal or "",
+            body.get("model") or None,
+            int(usage.get("prompt_tokens") or 0) or None,
+            int(usage.get("completion_tokens") or 0) if usage.get("prompt_tokens") else None,
+            int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
+            truncated=bool(finish & _CUT_OFF),
+        )
+    except (LookupError, TypeError, AttributeError, ValueError):
+        shown = redact_error(str(body))[:200]
+        raise CallError(f"{request.model.name} sent no completion: {shown}", "transient") from None
+    if finish & _BROKE_OFF:
+        raise CallError(f"{request.model.name} broke off its reply.", "transient")
+    if "content_filter" in finish and not refusal and "refusal" not in finish:
+        raise CallError(f"{request.model.name} withheld its reply under its content policy.")
+    return reply
+
+
+def answer_text(value: Any) -> str:
+    """A chat message, or whatever a function returned, as the text that is graded.
+
+    Tool calls lose their random ids, so that the same calls give the same text.
+    """
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    if isinstance(value, list) and value and all(isinstance(v, dict) and "function" in v for v in value):
+        value = {"tool_calls": value}
+    if not isinstance(value, Mapping) or not ("tool_calls" in value or {"role", "content"} <= value.keys()):
+        return (
+            _content(value) if isinstance(value, Mapping) and value.keys() == {"content"} else as_text(value)
+        )
+    calls = value.get("tool_calls") or ([value["function_call"]] if value.get("function_call") else [])
+    if not calls and "role" in value:
+        return _content(value)
+    text = {"content": _content(value)} if value.get("content") else {}
+    own = {} if "role" in value else {k: v for k, v in value.items() if k not in ("content", "tool_calls")}
+    return as_text(own | text | {"tool_calls": [_tool_call(call) for call in calls]})
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        return "".join(part.get("text") or "" for part in content if part["type"] == "text") or as_text(
+            content
+        )
+    return as_text(content)
+
+
+def _tool_call(call: Any) -> Any:
+    call = call.model_dump() if hasattr(call, "model_dump") else call
+    if not isinstance(call, Mapping):
+        return call
+    inner = call["function"] if isinstance(call.get("function"), Mapping) else call
+    kept = {key: value for key, value in inner.items() if key not in ("id", "type") and value is not None}
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        kept["arguments"] = json.loads(kept["arguments"])
+    return kept
+
+
+def read_failure(error: Exception, request: Request) -> Exception:
+    """Classify by status, since the libraries' exception classes share no useful base."""
+    status = getattr(error, "status_code", None)
+    text, name = " ".join(redact_error(str(error)).split()), request.model.name
+    if status is None and error.__cause__:
+        text += f" {redact_error(str(error.__cause__))}"
+    said = f"{name} at {request.model.api_base}" if request.model.api_base else name
+    said += f" answered {status}: {text[:400]}" if status else f" could not be reached: {text[:400]}"
+    wait = _retry_after(error)
+    if (
+        _NO_CREDIT.search(text)
+        or status == 402
+        or (_QUOTA.search(text) and not wait and not _PASSING.search(text))
+    ):
+        return _fatal(said, "Add credit or raise the quota with the provider")
+    if status == 429:
+        too_long = wait is not None and wait > LONGEST_WAIT
+        return (
+            _fatal(said, f"It asks for a wait of {wait:.0f} s. Wait")
+            if too_long
+            else CallError(said, "rate_limit", wait)
+        )
+    if status in (400, 403, 413, 422) and _CASE_FAULT.search(text):
+        return CallError(said)
+    if status in (401, 403):
+        variable = request.model.api_key_env
+        where = f"in {variable}" if variable else "(name its environment variable in the model's api_key_env)"
+        return _fatal(said, f"Check the key {where} and its access to this model")
+    if status in (404, 405):
+        return _fatal(said, "Check the model's name and its api_base, which usually ends in /v1")
+    if status is None or status in (408, 409) or status >= 500:
+        return CallError(said, "transient", wait)
+    return _refused_setting(text, said, request) or CallError(said)
+
+
+def _refused_setting(text: str, said: str, request: Request) -> Exception | None:
+    for setting in request.settings:
+        if re.search(_NAMED_AS.get(setting, rf"\b{re.escape(setting)}\b"), text, re.I):
+            if setting not in request.model.settings:
+                return CallError(said, "refused_default", setting=setting)
+            if _REFUSED.search(text):
+                return _fatal(said, f"Change or remove the model's `{setting}`")
+    return None
+
+
+def _fatal(said: str, remedy: str) -> PromptlabError:
+    return PromptlabError(f"{said}\n{remedy}, then run again. The replies so far are kept.")
+
+
+def _retry_after(error: Exception) -> float | None:
+    response = getattr(error, "response", None)
+    headers = getattr(error, "litellm_response_headers", None) or getattr(response, "headers", None) or {}
+    found = {name.lower(): value for name, value in headers.items()}
+    with suppress(KeyError, ValueError):
+        return max(0.0, float(found["retry-after-ms"]) / 1000)
+    with suppress(KeyError, ValueError):
+        return max(0.0, float(found["retry-after"]))
+    with suppress(KeyError, ValueError):
+        return max(0.0, parsedate_to_datetime(found["retry-after"]).timestamp() - time.time())
+    return None
