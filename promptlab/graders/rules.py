@@ -1,0 +1,130 @@
+"""Checks that code can make."""
+
+import json
+import numbers
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+import regex
+
+from promptlab.errors import PromptlabError
+from promptlab.inputs.diff import count_words
+from promptlab.inputs.dimensions import Rule
+from promptlab.inputs.functions import Binding, Importer
+from promptlab.inputs.prompts import Case, Template
+from promptlab.inputs.text import read_text
+from promptlab.inputs.yaml_file import parse_yaml
+from promptlab.models.loop import call_user
+from promptlab.models.request import CallError
+from promptlab.redaction import redact_error
+
+_REGEX_SECONDS = 1.0
+
+
+class RuleCheck:
+    """A rule, checked for faults of its own when it is built, and so before any call."""
+
+    def __init__(self, rule: Rule, cases: pd.DataFrame, importer: Importer, folder: Path, owner: str) -> None:
+        self._rule = rule
+
+        def templates(*texts: str | None) -> list[Template]:
+            return [Template(text, cases, owner) for text in texts if text is not None]
+
+        self._wanted, self._banned = templates(*rule.contains or []), templates(*rule.not_contains or [])
+        self._patterns, self._exact = templates(rule.regex), templates(rule.equals)
+        for pattern in self._patterns:
+            try:
+                regex.compile(pattern.fill(dict.fromkeys(cases.columns, "x")))
+            except regex.error as error:
+                raise PromptlabError(f"{owner}: the regex is not valid ({error}). Correct it.") from None
+        self._schema = None if rule.json_schema is None else _validator(rule.json_schema, folder, owner)
+        self._function = rule.function and Binding(
+            importer.find(rule.function, owner), cases, owner, checks=True
+        )
+
+    async def __call__(self, case: Case, answer: str) -> tuple[float, str]:
+        """1 for a pass or 0, and why. A function may also give a score in between."""
+        if faults := [*self._text_faults(case, answer), *self._json_faults(answer)]:
+            return 0.0, " ".join(faults)
+        if not self._function:
+            return 1.0, "It meets the rule."
+        try:
+            result = await call_user(self._function, answer, case.row)
+        except Exception as error:
+            raise CallError(
+                redact_error(f"The rule's function raised {type(error).__name__}: {error}")
+            ) from None
+        value, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
+        if not isinstance(value, numbers.Real | np.bool_) or not 0 <= float(value) <= 1:
+            shown = redact_error(repr(value))[:60]
+            raise CallError(
+                f"The rule's function returned {shown}. Return True, False or a number from 0 to 1."
+            )
+        return float(value), redact_error(str(reason)) or f"The function returned {value}."
+
+    def _text_faults(self, case: Case, answer: str) -> Iterator[str]:
+        rule, folded = self._rule, answer.casefold()
+        if rule.max_words is not None and (words := count_words(answer)) > rule.max_words:
+            yield f"It has {words} words; the limit is {rule.max_words}."
+        if rule.max_chars is not None and len(answer) > rule.max_chars:
+            yield f"It has {len(answer)} characters; the limit is {rule.max_chars}."
+        for phrase in (template.fill(case.row) for template in self._wanted):
+            if phrase.casefold() not in folded:
+                yield f'It lacks "{phrase}".'
+        for phrase in (template.fill(case.row) for template in self._banned):
+            if phrase and phrase.casefold() in folded:
+                yield f'It contains "{phrase}".'
+        for template in self._exact:
+            # Any accepted reference will do for {{reference}}.
+            rows = [{**case.row, "reference": reference} for reference in case.references] or [dict(case.row)]
+            if answer.strip() not in [template.fill(row).strip() for row in rows]:
+                yield f'It is not "{template.fill(case.row)}".'
+        for pattern in (template.fill(case.row, quote=regex.escape) for template in self._patterns):
+            try:
+                if not regex.search(pattern, answer, timeout=_REGEX_SECONDS):
+                    yield f"It does not match {pattern}"
+            except (TimeoutError, regex.error) as error:
+                raise CallError(f"The regex could not be applied ({error}). Simplify it.") from None
+
+    def _json_faults(self, answer: str) -> Iterator[str]:
+        if self._rule.is_json is None and self._schema is None:
+            return
+        try:
+            value = json.loads(answer, parse_constant=_refuse)
+        except (ValueError, RecursionError) as error:
+            if self._rule.is_json is not False:
+                yield f"It is not valid JSON: {error}."
+            return
+        if self._rule.is_json is False:
+            yield "It is JSON."
+        elif self._schema is not None:
+            try:
+                fault = next(self._schema.iter_errors(value), None)
+            except Exception as error:  # A reference that leads nowhere shows only when it is followed.
+                raise CallError(f"The json_schema could not be applied: {str(error)[:200]}") from None
+            if fault:
+                yield f"It breaks the schema at {fault.json_path}: {fault.message[:200]}."
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a JSON value")
+
+
+def _validator(schema: Any, folder: Path, owner: str) -> Any:
+    import jsonschema
+    import referencing
+
+    if isinstance(schema, str):
+        schema = parse_yaml(read_text(folder / schema), schema)
+    kind = jsonschema.validators.validator_for(schema if isinstance(schema, dict) else {})
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise PromptlabError(
+            f"{owner}: the json_schema is not valid ({error.message}). Correct it."
+        ) from None
+    # An empty registry, so that a schema cannot make us fetch an address.
+    return kind(schema, registry=referencing.Registry())

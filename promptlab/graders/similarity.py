@@ -1,0 +1,44 @@
+"""The gate's grader: how near a new answer is to the reference."""
+
+from dataclasses import dataclass
+
+from promptlab.errors import PromptlabError, listing
+from promptlab.files import digest
+from promptlab.graders import keyless
+from promptlab.graders.questions import PLACEHOLDERS, SIMILARITY, similarity_request
+from promptlab.graders.replies import Similarity, read_similarity
+from promptlab.inputs.prompts import Case
+from promptlab.inputs.settings import Model
+from promptlab.models.session import Session
+
+
+@dataclass(frozen=True)
+class Scorer:
+    judge: Model
+    own_prompt: str | None
+    threshold: float
+
+    def __post_init__(self) -> None:
+        if self.own_prompt is None:
+            return
+        if self.judge.local:
+            raise PromptlabError(
+                f"The local judge takes no judge_prompt. Remove it, or set `{keyless.HOSTED_JUDGE}`."
+            )
+        if lacking := [name for name in PLACEHOLDERS[1:3] if name not in self.own_prompt]:
+            raise PromptlabError(
+                f"judge_prompt lacks {listing(lacking)}, so the judge would not see that text. Add it."
+            )
+
+    @property
+    def prompt_hash(self) -> str:
+        return digest((self.own_prompt or SIMILARITY).strip())
+
+    async def score(self, session: Session, case: Case, answer: str) -> tuple[Similarity, str | None, str]:
+        """The verdict, the version of the judge that gave it, and any defaults that the judge refused."""
+        if self.judge.local:
+            found = await keyless.score(session, self.judge, case, answer, against_reference=True)
+            return Similarity(found.value, found.reason, None), keyless.identity(), ""
+        request = similarity_request(self.judge, case, answer, self.own_prompt, self.threshold)
+        reply = await session.ask(request, read_similarity)
+        return read_similarity(reply.text), reply.model, reply.dropped
