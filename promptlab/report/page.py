@@ -1,0 +1,119 @@
+"""What a page is made of. Every string is plain text, which each renderer escapes in its own way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from promptlab.inputs.diff import Span
+
+_GOOD, _BAD = ("BETTER", "PASS", "win"), ("WORSE", "BLOCK", "loss", "drifted")
+_CAUTION = ("MIXED", "REVIEW", "borderline", "missing", "unscored", "COULD_NOT_EVALUATE")
+
+
+@dataclass(frozen=True)
+class Badge:
+    """A verdict or an outcome. Its sign says what its colour does."""
+
+    text: str
+
+    @property
+    def look(self) -> tuple[str, str]:
+        if self.text in _GOOD:
+            return "good", "✓" if self.text == "PASS" else "▲"
+        if self.text in _BAD:
+            return "bad", "▼"
+        return (
+            ("caution", "!")
+            if self.text in _CAUTION
+            else ("plain", "=" if self.text in ("TIED", "tie") else "?")
+        )
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Banner:
+    badge: Badge
+    sentence: str
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    tone: Literal["plain", "quiet", "warning"] = "plain"
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | Badge]]
+
+
+@dataclass(frozen=True)
+class Facts:
+    items: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Quote:
+    label: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Diff:
+    spans: Sequence[Span]
+
+
+@dataclass(frozen=True)
+class Plots:
+    """Functions that return SVG. Only HTML calls them, so the terminal never waits for seaborn."""
+
+    drawings: Sequence[Callable[[], str]]
+
+
+@dataclass(frozen=True)
+class Card:
+    """One case: what was asked, answers side by side, and what the graders said."""
+
+    title: str
+    tags: Sequence[tuple[Badge, str]]
+    given: Sequence[tuple[str, str]]
+    sides: Sequence[tuple[str, str]]
+    notes: Sequence[tuple[str, str]] = ()
+    folded: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Cards:
+    """``total`` is how many there are, where ``cards`` holds only the first few."""
+
+    cards: Sequence[Card]
+    total: int = 0
+    searchable: bool = False
+
+    @property
+    def rest(self) -> str:
+        more = self.total - len(self.cards)
+        return f"{more:,} more are in the HTML report." if more > 0 else ""
+
+
+Block = Banner | Heading | Text | Table | Facts | Quote | Diff | Plots | Cards
+
+
+def percent(share: float, digits: int = 0) -> str:
+    return "–" if share != share else f"{share:.{digits}%}"
+
+
+def span(low: float, high: float) -> str:
+    return f"{100 * low:.1f}–{100 * high:.1f}%"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"

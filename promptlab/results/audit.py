@@ -1,0 +1,227 @@
+"""Whether the judge can be trusted: its biases, and its agreement with people."""
+
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from promptlab.frames import Frame
+from promptlab.report.page import Block, Cards, Heading, Table, Text, count, percent, span
+from promptlab.results.base import CARDS_IN_BRIEF, Presentable
+from promptlab.results.labels import label_column
+from promptlab.stats.bias import LengthBias, PositionBias, length_bias, position_bias
+from promptlab.stats.calibration import MIN_LABELS, OUTCOMES
+from promptlab.stats.outcomes import POINTS
+from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING, Finding
+
+if TYPE_CHECKING:
+    from promptlab.results.comparison import Comparison
+
+_POOR_KAPPA = 0.4
+_ABOUT_LENGTH = re.compile(
+    r"concis|brev|brief|length|short|verbos|wordy|succinct|terse|\bwords\b|\blong|简洁|长度|簡潔", re.I
+)
+
+
+class Audit(Presentable):
+    """The checks cost no calls: they read the verdicts that the judge already gave."""
+
+    title = "Judge audit"
+
+    def __init__(self, result: "Comparison") -> None:
+        self._result = result
+
+    @cached_property
+    def _side_by_side(self) -> pd.DataFrame:
+        """Only a judge that reads both answers can favour a position."""
+        rows = self._result.rows
+        if "a_pass" not in rows:
+            return rows
+        return rows[~rows["dimension"].isin(rows["dimension"][rows["a_pass"].notna()].unique())]
+
+    @cached_property
+    def _pairwise(self) -> dict[str, Finding]:
+        return {name: self._result.findings[name] for name in self._side_by_side["dimension"].unique()}
+
+    @cached_property
+    def position(self) -> PositionBias:
+        return position_bias(self._side_by_side["score"].to_numpy(float))
+
+    @cached_property
+    def _flips(self) -> tuple[int, int, int]:
+        """Cases where the orders disagreed, true ties, and all that the judge decided."""
+        tallies = [finding.tally for finding in self._pairwise.values()]
+        flipped, same = sum(t.n_flipped for t in tallies), sum(t.n_identical for t in tallies)
+        return (
+            flipped,
+            sum(t.counts.ties for t in tallies) - flipped - same,
+            sum(t.counts.n for t in tallies) - same,
+        )
+
+    @cached_property
+    def length(self) -> dict[str, LengthBias]:
+        """For each dimension that is judged side by side and is not about length."""
+        result = self._result
+        if result.outputs is None:
+            return {}
+        lengths = (
+            result.outputs["text"]
+            .map(len, na_action="ignore")
+            .astype(float)
+            .groupby([result.outputs["id"], result.outputs["variant"]])
+            .mean()
+            .unstack()
+        )
+        described = {
+            dimension["id"]: dimension.get("description", "") for dimension in result.about.dimensions
+        }
+        found = {}
+        for name in self._pairwise:
+            outcomes = result.by_dimension[name]
+            sizes = lengths.reindex(outcomes["id"])[[result.candidate, result.baseline]]
+            usable = (
+                sizes.assign(**{" ": outcomes["outcome"].map(POINTS).to_numpy()}).dropna().to_numpy(float)
+            )
+            if len(usable) and not _ABOUT_LENGTH.search(f"{name} {described.get(name, '')}"):
+                found[name] = length_bias(usable[:, 2], usable[:, 0], usable[:, 1])
+        return found
+
+    @property
+    def judges_itself(self) -> bool:
+        model, judge, outputs = self._result.about.model, self._result.about.judge, self._result.outputs
+        if not model or not judge or judge["name"] == "local" or outputs is None:
+            return False
+        versions = set(outputs["model"].dropna()) & set(self._result.rows["judge"].dropna())
+        return bool(versions) or model["name"].split("/")[-1] == judge["name"].split("/")[-1]
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        found, (flipped, _, judged) = [], self._flips
+        if self.position.marked:
+            found.append(
+                f"Position bias: the answer shown first won {percent(self.position.first_rate)} of verdicts. Judging "
+                "both orders cancels the lean, but such a judge misses real differences."
+            )
+        if judged >= MIN_CASES and flipped / judged > MOSTLY_FLIPPING:
+            found.append(
+                f"The judge's flip rate is {percent(flipped / judged)}: most of its verdicts changed with the order."
+            )
+        found += [
+            f"Length bias on {name}: the longer answer won {percent(bias.longer_rate)} of decided cases. The preference is "
+            f"{percent(self._pairwise[name].raw.preference)} as judged, and about {percent(bias.adjusted)} at equal length."
+            for name, bias in self.length.items()
+            if bias.marked and bias.adjusted is not None
+        ]
+        found += [
+            f"On {name} the judge agrees poorly with people (kappa {calibration.kappa[0]:.2f}). Go by the corrected verdict."
+            for name, finding in self._result.findings.items()
+            if (calibration := finding.calibration)
+            and calibration.n_labels >= MIN_LABELS
+            and calibration.kappa[0] < _POOR_KAPPA
+        ]
+        if self.judges_itself:
+            found.append(
+                "The judge is the model under test, and models favour their own style. Prefer another as `judge`."
+            )
+        return found
+
+    def brief(self) -> list[Block]:
+        """One quiet line, unless something is wrong."""
+        (flipped, ties, judged), parts = self._flips, []
+        if self.position.n:
+            parts.append(f"the first answer won {percent(self.position.first_rate)}")
+        if judged:
+            parts.append(f"flip rate {percent(flipped / judged)}, true ties {percent(ties / judged)}")
+        if decided := [bias for bias in self.length.values() if bias.n]:
+            longer = sum(bias.longer_rate * bias.n for bias in decided) / sum(bias.n for bias in decided)
+            parts.append(f"the longer answer won {percent(longer)}")
+        line = [Text(f"Judge checks: {'; '.join(parts)}.", "quiet")] if parts else []
+        return [*(Text(warning, "warning") for warning in self.warnings), *line]
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        """One row for each dimension that is judged side by side."""
+        scores, nan = self._side_by_side.groupby("dimension")["score"], float("nan")
+        unknown = LengthBias(nan, 0, None, False)
+        return Frame(
+            [
+                (name, position_bias(scores.get_group(name).to_numpy(float)).first_rate, finding.tally.flip_rate,
+                 (bias := self.length.get(name, unknown)).longer_rate, finding.raw.preference, nan if bias.adjusted is None else bias.adjusted)
+                for name, finding in self._pairwise.items()
+            ],
+            columns=["dimension", "first_won", "flip_rate", "longer_won", "preference", "length_adjusted"],
+        )  # fmt: skip
+
+    @property
+    def disagreements(self) -> pd.DataFrame:
+        """The labelled cases where people and the judge differ, with the judge's reasons."""
+        rows = self._disputed()
+        return self._result.browser.table(rows).assign(label=rows["label"].tolist())
+
+    def _disputed(self) -> pd.DataFrame:
+        labels, rows = self._result.matched_labels, self._result.outcomes
+        said = labels.picked | labels.drawn
+        rows = rows.assign(label=label_column(rows, said))
+        return rows[rows["label"].notna() & (rows["label"] != rows["outcome"])]
+
+    def biases(self) -> list[Block]:
+        if not self._pairwise:
+            return [Text("Each answer was graded alone, so the order could not sway a verdict.", "quiet")]
+        header = [
+            "Dimension",
+            "First answer won",
+            "Orders disagreed",
+            "Longer answer won",
+            "Preference",
+            "At equal length",
+        ]
+        rows = [[row[0], *map(percent, row[1:])] for row in self.summary.itertuples(index=False, name=None)]
+        why = "“At equal length” needs the answers, and ten cases each way where either side is the longer."
+        return [
+            Table(header, rows),
+            Text(f"With no position bias, the first answer wins about 50%. {why}", "quiet"),
+        ]
+
+    def agreement(self, *, full: bool) -> list[Block]:
+        blocks: list[Block] = []
+        for name, finding in self._result.findings.items():
+            if (calibration := finding.calibration) and (corrected := finding.corrected):
+                (share, *bounds), (kappa, low, high) = calibration.agreement, calibration.kappa
+                kappa_text = "undefined" if kappa != kappa else f"{kappa:.2f} ({low:.2f} to {high:.2f})"
+                names = ["candidate", "tie", "baseline"]
+                cells = [
+                    [f"Judge: {names[i]}", *(f"{n:.0f}" for n in calibration.confusion[i])]
+                    for i in range(len(OUTCOMES))
+                ]
+                blocks += [
+                    Heading(f"Agreement with people on {name}"),
+                    Text(
+                        f"{count(calibration.n_labels, 'label')}: agreement {percent(share)} ({span(*bounds)}), Cohen's kappa {kappa_text}. "
+                        f"Corrected preference {percent(corrected.preference, 1)} ({span(corrected.low, corrected.high)}): "
+                        f"{corrected.verdict}. {corrected.note}"
+                    ),
+                    Table(["Winner", *(f"People: {side}" for side in names)], cells),
+                ]
+        if not blocks:
+            blocks.append(
+                Text(
+                    f"No person has checked this judge. {MIN_LABELS} random labels on a dimension correct its verdict.",
+                    "quiet",
+                )
+            )
+        blocks += [Text(note, "quiet") for note in self._result.matched_labels.notes]
+        if self._result.labels is not None and len(disputed := self._disputed()):
+            cards = self._result.browser.cards(disputed, None if full else CARDS_IN_BRIEF)
+            blocks += [
+                Heading("Where people disagree with the judge"),
+                Cards(cards, disputed["id"].nunique(), full),
+            ]
+        return blocks
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        return [
+            *(Text(warning, "warning") for warning in self.warnings),
+            *self.biases(),
+            *self.agreement(full=full),
+        ]
