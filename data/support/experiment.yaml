@@ -1,0 +1,9 @@
+# A model-written example: the shop, its policies and its customers are invented.
+cases: cases.csv
+baseline: {file: prompts/v1.md}
+candidate: {file: prompts/v2.md}
+intent: Shorter answers that stay correct and kind.
+
+# The keyless local models grade length, completeness and faithfulness. Change this one line to a
+# hosted model, such as {name: openai/gpt-4o-2024-08-06}, and tone and relevance are graded too.
+model: {name: local, max_tokens: 64}

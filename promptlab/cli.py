@@ -1,0 +1,241 @@
+"""The command line: a thin front. Each command imports what it needs, so that --help is instant."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import click
+
+from promptlab import __version__
+from promptlab.errors import PromptlabError
+from promptlab.redaction import redact
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_EXPORTS = {
+    "html": "Write the report.",
+    "markdown": "Write a summary for a pull request.",
+    "csv": "Write every case, for a spreadsheet.",
+    "comparisons": "Write the judgments, as `pairwise` reads them.",
+    "junit": "Write JUnit XML.",
+}
+_require = click.option(
+    "--require",
+    type=click.Choice(["better", "no-worse"]),
+    default="better",
+    show_default=True,
+    help="What exit 0 needs: a BETTER decision, or every dimension BETTER or TIED.",
+)
+_experiment = click.argument("file", type=_FILE)
+_dry_run = click.option("--dry-run", is_flag=True, help="Show the calls, tokens and price, and make no call.")
+_refresh = click.option(
+    "--refresh", is_flag=True, help="Fetch the answers again, as after a change of model version."
+)
+_dask = click.option("--dask", metavar="ADDRESS", help="Send the calls from this Dask scheduler's workers.")
+
+
+def _outputs(*kinds: str) -> Callable[[Any], Any]:
+    def add(command: Any) -> Any:
+        for kind in reversed(kinds):
+            command = click.option(f"--{kind}", type=_FILE, help=_EXPORTS[kind])(command)
+        return click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")(command)
+
+    return add
+
+
+def _present(work: Callable[[], Any], as_json: bool, **paths: Path | None) -> Any:
+    # Whatever the user's own functions print must not end up in the JSON.
+    with redirect_stdout(sys.stderr):
+        result = work()
+    click.echo(redact(json.dumps(result.to_dict(), indent=2, allow_nan=False)) if as_json else repr(result))
+    for kind, path in paths.items():
+        if path:
+            getattr(result, f"to_{kind}")(path)
+            click.echo(f"Wrote {path}", err=True)
+    return result
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="promptlab")
+def cli() -> None:
+    """Find out whether a prompt change is really better."""
+
+
+@cli.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), default=".")
+def init(folder: Path) -> None:
+    """Copy the notebooks and the examples into DIR."""
+    from promptlab.workflows import starter
+
+    copied, kept = starter.init(folder)
+    click.echo(f"Copied {copied} files to {folder}." + f" Left {kept} that were already there." * bool(kept))
+    click.echo(f"Next: promptlab compare {folder / 'data/support/experiment.yaml'}")
+    click.echo(f"  or: jupyter lab {folder / 'notebooks/01_compare_prompts.ipynb'}")
+
+
+@cli.command()
+@_experiment
+@_outputs("html", "markdown", "csv", "comparisons")
+@_dry_run
+@click.option("--stop-early", is_flag=True, help="Stop judging each dimension once it is settled.")
+@_require
+@click.option("--confirm", is_flag=True, help="Run on the held-back cases.")
+@_refresh
+@_dask
+def compare(
+    file: Path,
+    dry_run: bool,
+    require: str,
+    stop_early: bool,
+    confirm: bool,
+    refresh: bool,
+    dask: str,
+    **outputs: Any,
+) -> int:
+    """Compare the experiment's candidate with its baseline.
+
+    Exits 0 if the requirement is met, 2 if not, and 1 if the run could not tell.
+    """
+    from promptlab.workflows import comparing
+
+    if dry_run:
+        _present(
+            lambda: comparing.plan(file, confirm=confirm, refresh=refresh),
+            outputs["as_json"],
+            html=outputs["html"],
+        )
+        return 0
+    result = _present(
+        lambda: comparing.compare(file, stop_early=stop_early, confirm=confirm, refresh=refresh, dask=dask),
+        **outputs,
+    )
+    if result.calls_failed:
+        raise PromptlabError(result.outage)
+    return int(result.exit_code(require))
+
+
+@cli.command()
+@click.option("--comparisons", "rows", type=_FILE, help="Rows of id, model_a, model_b, score and dimension.")
+@click.option("--candidate", default="candidate", show_default=True, help="The candidate's name in the rows.")
+@click.option("--baseline", default="baseline", show_default=True, help="The baseline's name in the rows.")
+@click.option("--n-iter", default=10_000, show_default=True, help="Bootstrap draws.")
+@click.option("--labels", type=_FILE, help="People's labels, to correct the verdicts.")
+@click.option("--cases", type=_FILE, help="The inputs and answers, to show with the verdicts.")
+@_outputs("html", "markdown", "csv")
+@_require
+@click.option("--self-test", is_flag=True, help="Check the statistics on rows with known answers.")
+def pairwise(
+    rows: Path | None,
+    candidate: str,
+    baseline: str,
+    n_iter: int,
+    labels: Path,
+    cases: Path,
+    require: str,
+    self_test: bool,
+    **outputs: Any,
+) -> int:
+    """Compute verdicts from any judge's comparison rows.
+
+    Exits 0 if the requirement is met, and 2 if not.
+    """
+    from promptlab.workflows import analysis
+
+    if self_test:
+        if faults := analysis.self_test():
+            raise PromptlabError(f"The self-test failed: {'; '.join(faults)}.")
+        click.echo("self-test OK")
+        return 0
+    if rows is None:
+        raise click.UsageError("Give --comparisons FILE, or --self-test.")
+    result = _present(
+        lambda: analysis.analyze(rows, candidate, baseline, labels=labels, cases=cases, n_resamples=n_iter),
+        **outputs,
+    )
+    return int(result.exit_code(require))
+
+
+@cli.command()
+@_experiment
+@click.option(
+    "--baseline", metavar="RUN", type=_FILE, help="Compare with this run, in place of baseline_run."
+)
+@click.option("--no-baseline", is_flag=True, help="Run with no baseline, to make a first one.")
+@click.option("--save", metavar="RUN", type=_FILE, help="Also save the run here.")
+@_outputs("html", "markdown", "csv", "junit")
+@_dask
+def gate(
+    file: Path, baseline: Path | None, no_baseline: bool, save: Path | None, dask: str, **outputs: Any
+) -> int:
+    """Check that fresh answers still mean the same as the references.
+
+    Exits 0 to pass, 2 to block, 3 for review, and 1 if it could not evaluate.
+    """
+    from promptlab.workflows import gating
+
+    if baseline and no_baseline:
+        raise click.UsageError("Give --baseline or --no-baseline, not both.")
+    run = _present(
+        lambda: gating.gate(file, baseline=False if no_baseline else baseline, save=save, dask=dask),
+        **outputs,
+    )
+    click.echo(f"The run is saved in {save or run.path}", err=True)
+    return int(run.exit_code)
+
+
+@cli.command()
+@_experiment
+@click.argument("run", type=_FILE)
+@click.option("--note", default="", help="Why the run is acceptable.")
+def accept(file: Path, run: Path, note: str) -> None:
+    """Make a run of the gate the baseline, and record the note."""
+    from promptlab.workflows import gating
+
+    click.echo(f"The baseline is now {gating.accept(file, run, note).path}. Commit it.")
+
+
+@cli.command()
+@_experiment
+@click.option("--dimension", required=True, metavar="ID", help="The dimension that got worse.")
+@click.option("--candidate", metavar="NAME", help="Which one, if the experiment has several.")
+@_outputs("html")
+@_dry_run
+@_refresh
+@_dask
+def blame(
+    file: Path, dimension: str, candidate: str | None, dry_run: bool, refresh: bool, dask: str, **outputs: Any
+) -> None:
+    """Find the edit that made a dimension worse. The cost is shown first."""
+    from promptlab.workflows import blaming
+
+    def work() -> Any:
+        plan = blaming.plan_blame(file, dimension, candidate=candidate, refresh=refresh)
+        if dry_run:
+            return plan
+        click.echo(f"{plan!r}\n", err=True)
+        return blaming.blame(file, dimension, candidate=candidate, refresh=refresh, dask=dask)
+
+    result = _present(work, **outputs)
+    if not dry_run and result.calls_failed:
+        raise PromptlabError(result.outage)
+
+
+def main() -> None:
+    # CI cancels a job with SIGTERM, and the replies in flight are worth keeping then too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A console that cannot show an answer's script must not cost the user the verdict.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    code = 1  # click's own code for a usage error is 2, which here means "not better".
+    try:
+        code = cli.main(prog_name="promptlab", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+    except click.Abort:
+        click.echo("Interrupted. The replies so far are kept: run again to go on from here.", err=True)
+        code = 130
+    except PromptlabError as error:
+        click.echo(f"Error: {redact(str(error))}", err=True)
+    sys.exit(code)

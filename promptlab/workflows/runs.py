@@ -1,0 +1,78 @@
+"""An experiment's saved runs: listing them, opening one, and going back to one."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from promptlab.errors import PromptlabError
+from promptlab.files import StrPath, digest, export, state_folder
+from promptlab.inputs.comparisons import load_labels
+from promptlab.inputs.editing import edit, set_prompt
+from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
+from promptlab.results.about import About
+from promptlab.results.comparison import Comparison
+from promptlab.results.history import Attempt, History
+from promptlab.results.regression import RegressionRun
+from promptlab.results.storage import read_header, read_run
+
+
+def run_path(experiment: Experiment, about: About) -> Path:
+    state_folder(experiment.folder)
+    return _folder(experiment) / f"{re.sub('[-:.]', '', about.time[:26])}.jsonl"
+
+
+def _folder(experiment: Experiment) -> Path:
+    return experiment.folder / ".promptlab" / "runs" / Path(experiment.name).stem
+
+
+def history(experiment: ExperimentLike) -> History:
+    """Every saved run of the experiment, with its change, its verdicts and its cost."""
+    paths = sorted(_folder(as_experiment(experiment)).glob("*.jsonl"))
+    headers = [(path, header) for path in paths if (header := read_header(path)) and "about" in header]
+    return History(
+        [
+            Attempt(n, path, About(**h["about"]), h["result"], h.get("content", ""))
+            for n, (path, h) in enumerate(headers, 1)
+        ]
+    )
+
+
+def load_run(source: ExperimentLike, attempt: int = -1) -> Comparison | RegressionRun:
+    """Open a saved run by its path. Given an experiment, open its latest run, with today's labels."""
+    if not isinstance(source, Experiment) and Path(source).suffix.lower() not in (".yaml", ".yml"):
+        return read_run(source)
+    experiment = as_experiment(source)
+    if not (attempts := history(experiment)):
+        raise PromptlabError(f"{experiment.name} has no saved run. Run it first.")
+    run = read_run(attempts[attempt].path)
+    if isinstance(run, Comparison) and experiment.labels_path.exists():
+        return replace(run, labels=load_labels(experiment.labels_path)).leader()
+    return run
+
+
+def go_back(path: StrPath, attempt: int) -> Experiment:
+    """Make that attempt's prompt the candidate again."""
+    found = history(path)[attempt]
+    return replace_candidate(path, _prompt(found), found.result.get("candidate"))
+
+
+def replace_candidate(path: StrPath, prompt: str, candidate: str | None = None) -> Experiment:
+    """The prompt that this replaces is kept in .promptlab/drafts, since it may never have been run."""
+    experiment = Experiment.load(path)
+    side = candidate if candidate in experiment.rivals else next(iter(experiment.rivals))
+    if draft := experiment.sources[side].prompt(experiment.folder):
+        export(state_folder(experiment.folder) / "drafts" / f"{digest(draft)}.md", draft)
+    return set_prompt(path, side, prompt)
+
+
+def promote(path: StrPath, attempt: int = -1) -> Experiment:
+    """Make that attempt's prompt the baseline. It goes in the experiment file; the old baseline's file stays."""
+    return edit(path, baseline={"text": _prompt(history(path)[attempt])})
+
+
+def _prompt(attempt: Attempt) -> str:
+    if (prompt := attempt.prompts[1]) is None:
+        raise PromptlabError(
+            f"Attempt {attempt.number} took its answers from a column or a function, so it has no prompt."
+        )
+    return prompt
