@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from promptlab.frames import Frame
@@ -11,9 +12,9 @@ from promptlab.report.page import Block, Cards, Heading, Table, Text, count, per
 from promptlab.results.base import CARDS_IN_BRIEF, Presentable
 from promptlab.results.labels import label_column
 from promptlab.stats.bias import LengthBias, PositionBias, length_bias, position_bias
-from promptlab.stats.calibration import MIN_LABELS, OUTCOMES
+from promptlab.stats.calibration import MIN_LABELS, Calibration
 from promptlab.stats.outcomes import POINTS
-from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING, Finding
+from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING, Finding, Reading
 
 if TYPE_CHECKING:
     from promptlab.results.comparison import Comparison
@@ -65,26 +66,19 @@ class Audit(Presentable):
         result = self._result
         if result.outputs is None:
             return {}
-        lengths = (
-            result.outputs["text"]
-            .map(len, na_action="ignore")
-            .astype(float)
-            .groupby([result.outputs["id"], result.outputs["variant"]])
-            .mean()
-            .unstack()
-        )
+        sizes = result.outputs["text"].map(len, na_action="ignore").astype(float)
+        lengths = sizes.groupby([result.outputs["id"], result.outputs["variant"]]).mean().unstack()
         described = {
             dimension["id"]: dimension.get("description", "") for dimension in result.about.dimensions
         }
         found = {}
         for name in self._pairwise:
             outcomes = result.by_dimension[name]
-            sizes = lengths.reindex(outcomes["id"])[[result.candidate, result.baseline]]
-            usable = (
-                sizes.assign(**{" ": outcomes["outcome"].map(POINTS).to_numpy()}).dropna().to_numpy(float)
-            )
+            both = lengths.reindex(outcomes["id"])[[result.candidate, result.baseline]].to_numpy(float)
+            cases = np.column_stack([outcomes["outcome"].map(POINTS).to_numpy(float), both])
+            usable = cases[~np.isnan(cases).any(axis=1)]
             if len(usable) and not _ABOUT_LENGTH.search(f"{name} {described.get(name, '')}"):
-                found[name] = length_bias(usable[:, 2], usable[:, 0], usable[:, 1])
+                found[name] = length_bias(*usable.T)
         return found
 
     @property
@@ -100,21 +94,24 @@ class Audit(Presentable):
         found, (flipped, _, judged) = [], self._flips
         if self.position.marked:
             found.append(
-                f"Position bias: the answer shown first won {percent(self.position.first_rate)} of verdicts. Judging "
-                "both orders cancels the lean, but such a judge misses real differences."
+                f"Position bias: the answer shown first won {percent(self.position.first_rate)} of verdicts. "
+                "Judging both orders cancels the lean, but such a judge misses real differences."
             )
         if judged >= MIN_CASES and flipped / judged > MOSTLY_FLIPPING:
             found.append(
-                f"The judge's flip rate is {percent(flipped / judged)}: most of its verdicts changed with the order."
+                f"The judge's flip rate is {percent(flipped / judged)}: "
+                "most of its verdicts changed with the order."
             )
         found += [
-            f"Length bias on {name}: the longer answer won {percent(bias.longer_rate)} of decided cases. The preference is "
-            f"{percent(self._pairwise[name].raw.preference)} as judged, and about {percent(bias.adjusted)} at equal length."
+            f"Length bias on {name}: the longer answer won {percent(bias.longer_rate)} of decided cases. "
+            f"The preference is {percent(self._pairwise[name].raw.preference)} as judged, "
+            f"and about {percent(bias.adjusted)} at equal length."
             for name, bias in self.length.items()
             if bias.marked and bias.adjusted is not None
         ]
         found += [
-            f"On {name} the judge agrees poorly with people (kappa {calibration.kappa[0]:.2f}). Go by the corrected verdict."
+            f"On {name} the judge agrees poorly with people (kappa {calibration.kappa[0]:.2f}). "
+            "Go by the corrected verdict."
             for name, finding in self._result.findings.items()
             if (calibration := finding.calibration)
             and calibration.n_labels >= MIN_LABELS
@@ -122,7 +119,7 @@ class Audit(Presentable):
         ]
         if self.judges_itself:
             found.append(
-                "The judge is the model under test, and models favour their own style. Prefer another as `judge`."
+                "The judge is the model under test, and models favour their own style. Set another `judge`."
             )
         return found
 
@@ -143,15 +140,16 @@ class Audit(Presentable):
     def summary(self) -> pd.DataFrame:
         """One row for each dimension that is judged side by side."""
         scores, nan = self._side_by_side.groupby("dimension")["score"], float("nan")
-        unknown = LengthBias(nan, 0, None, False)
-        return Frame(
-            [
-                (name, position_bias(scores.get_group(name).to_numpy(float)).first_rate, finding.tally.flip_rate,
-                 (bias := self.length.get(name, unknown)).longer_rate, finding.raw.preference, nan if bias.adjusted is None else bias.adjusted)
-                for name, finding in self._pairwise.items()
-            ],
-            columns=["dimension", "first_won", "flip_rate", "longer_won", "preference", "length_adjusted"],
-        )  # fmt: skip
+        rows = []
+        for name, finding in self._pairwise.items():
+            first = position_bias(scores.get_group(name).to_numpy(float)).first_rate
+            bias = self.length.get(name, LengthBias(nan, 0, None, False))
+            adjusted = nan if bias.adjusted is None else bias.adjusted
+            rows.append(
+                (name, first, finding.tally.flip_rate, bias.longer_rate, finding.raw.preference, adjusted)
+            )
+        names = ["dimension", "first_won", "flip_rate", "longer_won", "preference", "length_adjusted"]
+        return Frame(rows, columns=names)
 
     @property
     def disagreements(self) -> pd.DataFrame:
@@ -186,30 +184,11 @@ class Audit(Presentable):
     def agreement(self, *, full: bool) -> list[Block]:
         blocks: list[Block] = []
         for name, finding in self._result.findings.items():
-            if (calibration := finding.calibration) and (corrected := finding.corrected):
-                (share, *bounds), (kappa, low, high) = calibration.agreement, calibration.kappa
-                kappa_text = "undefined" if kappa != kappa else f"{kappa:.2f} ({low:.2f} to {high:.2f})"
-                names = ["candidate", "tie", "baseline"]
-                cells = [
-                    [f"Judge: {names[i]}", *(f"{n:.0f}" for n in calibration.confusion[i])]
-                    for i in range(len(OUTCOMES))
-                ]
-                blocks += [
-                    Heading(f"Agreement with people on {name}"),
-                    Text(
-                        f"{count(calibration.n_labels, 'label')}: agreement {percent(share)} ({span(*bounds)}), Cohen's kappa {kappa_text}. "
-                        f"Corrected preference {percent(corrected.preference, 1)} ({span(corrected.low, corrected.high)}): "
-                        f"{corrected.verdict}. {corrected.note}"
-                    ),
-                    Table(["Winner", *(f"People: {side}" for side in names)], cells),
-                ]
+            if finding.calibration and finding.corrected:
+                blocks += _agreement(name, finding.calibration, finding.corrected)
         if not blocks:
-            blocks.append(
-                Text(
-                    f"No person has checked this judge. {MIN_LABELS} random labels on a dimension correct its verdict.",
-                    "quiet",
-                )
-            )
+            remedy = f"{MIN_LABELS} random labels on a dimension correct its verdict."
+            blocks.append(Text(f"No person has checked this judge. {remedy}", "quiet"))
         blocks += [Text(note, "quiet") for note in self._result.matched_labels.notes]
         if self._result.labels is not None and len(disputed := self._disputed()):
             cards = self._result.browser.cards(disputed, None if full else CARDS_IN_BRIEF)
@@ -225,3 +204,22 @@ class Audit(Presentable):
             *self.biases(),
             *self.agreement(full=full),
         ]
+
+
+def _agreement(dimension: str, calibration: Calibration, corrected: Reading) -> list[Block]:
+    (share, *bounds), (kappa, low, high) = calibration.agreement, calibration.kappa
+    kappa_text = "undefined" if kappa != kappa else f"{kappa:.2f} ({low:.2f} to {high:.2f})"
+    winners = ["candidate", "tie", "baseline"]
+    cells = [
+        [f"Judge: {winner}", *(f"{n:.0f}" for n in row)]
+        for winner, row in zip(winners, calibration.confusion, strict=True)
+    ]
+    return [
+        Heading(f"Agreement with people on {dimension}"),
+        Text(
+            f"{count(calibration.n_labels, 'label')}: agreement {percent(share)} ({span(*bounds)}), "
+            f"Cohen's kappa {kappa_text}. Corrected preference {percent(corrected.preference, 1)} "
+            f"({span(corrected.low, corrected.high)}): {corrected.verdict}. {corrected.note}"
+        ),
+        Table(["Winner", *(f"People: {winner}" for winner in winners)], cells),
+    ]

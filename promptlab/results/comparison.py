@@ -31,7 +31,7 @@ ROWS_FORMAT = "promptlab-comparisons/1"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Presentable):
-    """A candidate against a baseline. With several candidates it is the leader's; ``result[name]`` is another's."""
+    """A candidate against a baseline. Of several, it is the leader's; ``result[name]`` is another's."""
 
     judgments: pd.DataFrame
     candidate: str = "candidate"
@@ -48,11 +48,8 @@ class Comparison(Presentable):
 
     @property
     def title(self) -> str:  # type: ignore[override]
-        return " · ".join(
-            filter(
-                None, [f"Prompt comparison: {self.candidate} against {self.baseline}", self.about.experiment]
-            )
-        )
+        title = f"Prompt comparison: {self.candidate} against {self.baseline}"
+        return f"{title} · {self.about.experiment}" if self.about.experiment else title
 
     def __getitem__(self, candidate: str) -> "Comparison":
         if candidate not in self.rivals:
@@ -75,10 +72,8 @@ class Comparison(Presentable):
         """The candidate that is most fit to ship."""
 
         def standing(result: Comparison) -> tuple[int, bool, float]:
-            mean = (
-                pd.Series([finding.final.preference for finding in result.findings.values()]).fillna(0).mean()
-            )
-            return RANKING.index(result.decision), not result.ruling.no_worse, -float(mean)
+            preferences = pd.Series([finding.final.preference for finding in result.findings.values()])
+            return RANKING.index(result.decision), not result.ruling.no_worse, -preferences.fillna(0).mean()
 
         return min(self.rivals.values(), key=standing)
 
@@ -86,11 +81,12 @@ class Comparison(Presentable):
     def rows(self) -> pd.DataFrame:
         """The judgments on this candidate and this baseline."""
         names = [self.candidate, self.baseline]
-        return self.judgments[self.judgments["model_a"].isin(names) & self.judgments["model_b"].isin(names)]
+        first, second = self.judgments["model_a"], self.judgments["model_b"]
+        return self.judgments[first.isin(names) & second.isin(names) & (first != second)]
 
     @cached_property
     def outcomes(self) -> pd.DataFrame:
-        """One row for each case and dimension. ``label`` is what people said, where it corrects the verdict."""
+        """One row for each case and dimension. ``label`` is what people said, in the random sample."""
         frame, sample = self._judged, self.matched_labels.sample
         if sample:
             frame = frame.assign(label=label_column(frame, sample))
@@ -107,10 +103,8 @@ class Comparison(Presentable):
             return MatchedLabels({}, {}, {}, [])
         notes = []
         if len(self.candidates) > 1 and (untied := labels["candidate_hash"].isna()).any():
-            labels, notes = (
-                labels[~untied],
-                ["Imported labels do not say which candidate they are for, and are not used."],
-            )
+            labels = labels[~untied]
+            notes.append("Imported labels do not say which candidate they are for, and are not used.")
         judged = self._judged[self._judged["outcome"] != "missing"]
         matched = match_labels(labels, judged, self.answer_hashes, (self.baseline, self.candidate))
         return replace(matched, notes=notes + matched.notes)

@@ -38,10 +38,24 @@ def labelling_order(dimension: str, ids: Iterable[str]) -> list[str]:
     return sorted(ids, key=lambda case: lot(case, f"label {dimension}"))
 
 
+def check_labels(labels: pd.DataFrame, names: tuple[str, str]) -> None:
+    """Refuse a label that cannot be read. ``names`` are the baseline's and the candidate's."""
+    for index, label in zip(labels.index, labels.to_dict("records"), strict=True):
+        if str(label["version"] or VERSION) not in (str(VERSION), f"{VERSION}.0"):
+            raise PromptlabError(
+                f"{place(labels, index)}: a newer promptlab wrote this label. Upgrade promptlab."
+            )
+        if label["winner"].casefold() not in (votes := _votes(label, names)):
+            raise PromptlabError(
+                f'{place(labels, index)}: the winner is "{label["winner"]}". Write one of {listing(votes)}.'
+            )
+
+
 def match_labels(
     labels: pd.DataFrame, judged: pd.DataFrame, hashes: Mapping[str, tuple[str, str]], names: tuple[str, str]
 ) -> MatchedLabels:
     """``judged`` holds the outcomes that are not missing; ``hashes`` and ``names`` are baseline first."""
+    check_labels(labels, names)
     known = set(zip(judged["dimension"], judged["id"], strict=True))
     dimensions = list(judged["dimension"].unique())
     votes: dict[Key, list[int]] = defaultdict(list)
@@ -49,24 +63,20 @@ def match_labels(
     picked: dict[Key, str] = {}
     lapsed: set[Key] = set()
     unmatched = []
-    for index, label in zip(labels.index, labels.to_dict("records"), strict=True):
+    for label in labels.to_dict("records"):
         only = len(dimensions) == 1 and label["dimension"] == "overall"
         key = (dimensions[0] if only else label["dimension"], label["id"])
         given_for = (label["baseline_hash"], label["candidate_hash"])
-        if str(label["version"] or VERSION) not in (str(VERSION), f"{VERSION}.0"):
-            raise PromptlabError(
-                f"{place(labels, index)}: a newer promptlab wrote this label. Upgrade promptlab."
-            )
+        vote = _votes(label, names)[label["winner"].casefold()]
         if key not in known:
             unmatched.append(f"{label['id']} ({label['dimension']})")
         elif any(given_for) and hashes.get(key[1], given_for) != given_for:
             lapsed.add(key)
         elif label["random"] is False or any(given_for):
-            (picked if label["random"] is False else drawn)[key] = _outcome(
-                _vote(label, names, place(labels, index))
-            )
+            ours = picked if label["random"] is False else drawn
+            ours[key] = _outcome(vote)
         else:
-            votes[key].append(_vote(label, names, place(labels, index)))
+            votes[key].append(vote)
     imported = {key: _outcome(sum(cast)) for key, cast in votes.items()}
     sample = imported | _unbroken(drawn, imported, known)
     tallies = Counter(
@@ -82,7 +92,7 @@ def match_labels(
 
 
 _NOTES = {
-    "imported": "Imported: {}, taken to be a random sample. If the cases were chosen, the correction is not valid.",
+    "imported": "Imported: {}, taken to be a random sample. With chosen cases, the correction is not valid.",
     "lapsed": "Lapsed, because the answers have changed: {}.",
     "waiting": "Set aside until the cases before them in the random sample are labelled: {}.",
     "picked": "Left out of the correction, as not drawn at random: {}.",
@@ -102,13 +112,11 @@ def _unbroken(drawn: dict[Key, str], imported: dict[Key, str], known: set[Key]) 
     return sample
 
 
-def _vote(label: Mapping[Any, Any], names: tuple[str, str], where: str) -> int:
-    votes = {"baseline": -1, "candidate": 1, "tie": 0, names[0].casefold(): -1, names[1].casefold(): 1}
-    if label["baseline_hash"]:
-        votes |= {"baseline": -1, "candidate": 1}
-    if label["winner"].casefold() not in votes:
-        raise PromptlabError(f'{where}: the winner is "{label["winner"]}". Write one of {listing(votes)}.')
-    return votes[label["winner"].casefold()]
+def _votes(label: Mapping[Any, Any], names: tuple[str, str]) -> dict[str, int]:
+    roles = {"baseline": -1, "candidate": 1, "tie": 0}
+    named = {names[0].casefold(): -1, names[1].casefold(): 1}
+    # Our own labels always name a role, even where a side has the other role's name.
+    return named | roles if label["baseline_hash"] else roles | named
 
 
 def _outcome(balance: int) -> str:

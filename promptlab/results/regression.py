@@ -84,11 +84,10 @@ class RegressionRun(Presentable):
     @cached_property
     def judge(self) -> tuple[str, str, frozenset[str]]:
         """The judge's name, the hash of its prompt, and the versions that it replied as."""
-        return (
-            (self.about.judge or {}).get("name", ""),
-            self.judge_prompt_hash,
-            frozenset(self.scored["judge"].dropna()),
-        )
+        name = (self.about.judge or {}).get("name", "")
+        # The local judge reads no prompt, so a new wording of ours must not retire its baselines.
+        prompt = "none" if name == "local" else self.judge_prompt_hash
+        return name, prompt, frozenset(self.scored["judge"].dropna())
 
     @cached_property
     def _same_judge(self) -> Check:
@@ -99,8 +98,8 @@ class RegressionRun(Presentable):
             for name, prompt, versions in (ours, theirs)
         )
         reason = (
-            f"Another judge scored the baseline: {old}, against {new} now. Go back to that judge, or review this "
-            "run and make it the baseline with `promptlab accept`."
+            f"Another judge scored the baseline: {old}, against {new} now. Go back to that judge, "
+            "or review this run and make it the baseline with `promptlab accept`."
         )
         return Check(
             "Judge", ours[0], "the baseline's judge", "PASS" if same else "COULD_NOT_EVALUATE", reason
@@ -109,24 +108,17 @@ class RegressionRun(Presentable):
     @cached_property
     def checks(self) -> list[Check]:
         """Every check, with its value and its threshold."""
-        checks = run_checks(self.scores, self._before, self.thresholds) + (
-            [self._same_judge] if self.baseline else []
-        )
+        checks = run_checks(self.scores, self._before, self.thresholds)
+        if self.baseline:
+            checks.append(self._same_judge)
         failed = self.scored.set_index("id")["failed"].astype(bool)
         failed &= ~failed.index.isin(self._earlier.index[self._earlier["failed"].astype(bool)])
         if failed.any() and worst(checks) != "COULD_NOT_EVALUATE":
             harsher = run_checks(self.scores.mask(failed, 0.0), self._before, self.thresholds)
             why = " ".join(check.reason for check in harsher if check.outcome != "PASS")
-            reason = f"With the {failed.sum()} unanswered counted as zeros: {why}"
-            checks.append(
-                Check(
-                    "Unanswered as zeros",
-                    f"{failed.sum()} unanswered",
-                    "still passes",
-                    worst(harsher),
-                    reason,
-                )
-            )
+            value = f"{failed.sum()} unanswered"
+            reason = f"With the {value} counted as zeros: {why}"
+            checks.append(Check("Unanswered as zeros", value, "still passes", worst(harsher), reason))
         return checks
 
     @property
@@ -144,15 +136,14 @@ class RegressionRun(Presentable):
             (c for c in self.checks if c.outcome != "PASS"), key=lambda c: c.outcome != self.decision
         )
         reasons = [check.reason for check in failing] or ["Every check is within its threshold."]
-        return (
-            reasons
-            if self.baseline
-            else [*reasons, "There is no baseline, so only the mean is checked and drift is not."]
-        )
+        if self.baseline:
+            return reasons
+        checked = "the mean is" if self.thresholds.max_flagged is None else "the mean and max_flagged are"
+        return [*reasons, f"There is no baseline, so only {checked} checked, and not the change over time."]
 
     @cached_property
     def pairs(self) -> pd.DataFrame:
-        """The scored rows, with the drift flag that the threshold gives and the baseline's answer and score."""
+        """The scored rows, with the threshold's drift flag and the baseline's answer and score."""
         frame = self.scored.reset_index(drop=True)
         flagged = self.scores.to_numpy() < self.thresholds.acceptable_variance
         before = self._earlier.reindex(frame["id"])
@@ -170,14 +161,20 @@ class RegressionRun(Presentable):
 
     @cached_property
     def queue(self) -> pd.DataFrame:
-        """What a reviewer should read: unanswered pairs, then flagged and borderline ones, biggest drop first."""
+        """What to read: unanswered pairs, then flagged and borderline ones, biggest drop first."""
         pairs, scores = self.pairs, self.scores.to_numpy()
         near = scores < round(self.thresholds.acceptable_variance + BORDERLINE, 9)
-        status = np.select(
-            [np.isnan(scores), pairs["drift_flag"], near], ["unscored", "drifted", "borderline"], ""
-        )
+        failed = pairs["failed"].to_numpy(bool)
+        # A pair with a score can still be unanswered on one of its repeats.
+        kinds = {
+            "unscored": np.isnan(scores),
+            "drifted": pairs["drift_flag"].to_numpy(bool),
+            "unanswered": failed,
+            "borderline": near,
+        }
+        status = np.select(list(kinds.values()), list(kinds), "")
         drop = pairs["drop"].fillna(1 - pairs["similarity_score"]).to_numpy(float)
-        order = np.lexsort([scores, -drop, ~pairs["failed"].to_numpy(bool)])
+        order = np.lexsort([scores, -drop, ~failed])
         queue = pairs.assign(status=status).iloc[order]
         return queue[queue["status"] != ""]
 
@@ -200,6 +197,7 @@ class RegressionRun(Presentable):
         shown = self.pairs[
             ["id", "similarity_score", "justification", "drift_flag", "drift_reason", "error"]
         ].astype(object)
+        shown["drift_flag"] = shown["drift_flag"].where(shown["similarity_score"].notna())
         pairs = shown.where(shown.notna(), None).to_dict("records")
         return self.figures() | {
             "pairs": pairs,
@@ -212,7 +210,7 @@ class RegressionRun(Presentable):
         return written(csv_text(self.pairs), path)
 
     def to_junit(self, path: StrPath | None = None) -> str:
-        """One test for each check, so the suite fails exactly when the gate does. The queue is its output."""
+        """A test for each check, so the suite fails exactly when the gate does, and the queue as output."""
         kinds = {"PASS": None, "COULD_NOT_EVALUATE": "error"}
         cases: list[JUnitCase] = [
             (

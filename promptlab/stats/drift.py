@@ -14,7 +14,7 @@ Outcome = Literal["PASS", "REVIEW", "BLOCK", "COULD_NOT_EVALUATE"]
 SEVERITY: list[Outcome] = ["PASS", "REVIEW", "BLOCK", "COULD_NOT_EVALUATE"]
 
 MIN_DROP, BLOCK_P, REVIEW_P = 0.01, 0.01, 0.05
-_SHUFFLES = 400
+_SHUFFLES, _ROUNDING = 1000, 1e-9
 
 
 class Limits(Protocol):
@@ -51,11 +51,12 @@ def run_checks(
     """Every check that applies. Both series are indexed by question id; NaN is unscored."""
     new = scores.dropna()
     n, missing = len(new), len(scores) - len(new)
+    few = f"Only {n} pairs were scored; the gate needs {MIN_CASES}."
+    gaps = f"{missing} of {len(scores)} pairs are unscored: over {MAX_MISSING:.0%}."
     checks = [
-        _check("Scored pairs", f"{n}", f"at least {MIN_CASES}", n < MIN_CASES, "COULD_NOT_EVALUATE",
-               f"Only {n} pairs were scored; the gate needs {MIN_CASES}."),
+        _check("Scored pairs", f"{n}", f"at least {MIN_CASES}", n < MIN_CASES, "COULD_NOT_EVALUATE", few),
         _check("Unscored pairs", f"{missing}", f"at most {MAX_MISSING:.0%}", too_many_missing(missing, n),
-               "COULD_NOT_EVALUATE", f"{missing} of {len(scores)} pairs are unscored: over {MAX_MISSING:.0%}."),
+               "COULD_NOT_EVALUATE", gaps),
     ]  # fmt: skip
     if n:
         mean = new.mean()
@@ -92,15 +93,17 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
         f"The same {len(shared)} questions dropped by {drop:.3f} on average (paired one-sided p = {p:.2g}).",
     )
     ks, growth = ks_gap(old.to_numpy(float), new.to_numpy(float))[0], new.std() - old.std()
-    shifted, spread = _over(ks, limits.max_ks), _over(growth, limits.max_std_increase)
-    why = _explain_shift(before, after, limits.max_ks) if shifted else ""
+    max_ks, max_growth = limits.max_ks, limits.max_std_increase
+    shifted = _over(ks, max_ks)
+    why = _explain_shift(before, after, max_ks) if shifted else ""
+    moved = f"The scores moved: KS is {ks:.3f}, above max_ks, {max_ks:g}. {why}"
+    grew = f"The standard deviation grew by {growth:.3f}; max_std_increase is {max_growth:g}."
     return [
         overlap,
         paired,
-        _check("KS statistic", f"{ks:.3f}", f"at most {limits.max_ks:g}", shifted, "REVIEW",
-               f"The scores moved: KS is {ks:.3f}, above max_ks, {limits.max_ks:g}. {why}"),
-        _check("Growth of the spread", f"{growth:+.3f}", f"at most {limits.max_std_increase:g}", spread, "REVIEW",
-               f"The standard deviation grew by {growth:.3f}; max_std_increase is {limits.max_std_increase:g}."),
+        _check("KS statistic", f"{ks:.3f}", f"at most {max_ks:g}", shifted, "REVIEW", moved),
+        _check("Growth of the spread", f"{growth:+.3f}", f"at most {max_growth:g}", _over(growth, max_growth),
+               "REVIEW", grew),
     ]  # fmt: skip
 
 
@@ -124,23 +127,38 @@ def ks_gap(old: Floats, new: Floats) -> tuple[float, float]:
 
 
 def _explain_shift(before: Floats, after: Floats, max_ks: float) -> str:
+    ks = ks_gap(before, after)[0]
+    if not _over(ks, max_ks):
+        return f"It comes from questions that only one run scored: on the shared ones, KS is {ks:.3f}."
+    drop, p = paired_drop(before, after)
+    if p <= REVIEW_P and not _over(MIN_DROP, drop):
+        return "The same questions dropped, so it does not look like noise."
     if paired_drop(after, before)[1] <= REVIEW_P:
-        return f"It looks like an improvement: the same questions rose by {(after - before).mean():.3f}."
-    # If nothing changed, either of a question's two scores could have come from either run.
-    swaps = np.random.default_rng(0).random((_SHUFFLES, len(before))) < 0.5
-    chance = np.array([ks_gap(np.where(s, after, before), np.where(s, before, after))[0] for s in swaps])
-    if (chance >= ks_gap(before, after)[0] - 1e-9).mean() <= REVIEW_P or not max_ks:
+        return f"It looks like an improvement: the same questions rose by {-drop:.3f}."
+    chance = _ks_by_chance(before, after)
+    if (chance >= ks - _ROUNDING).mean() <= REVIEW_P or not max_ks:
         return "Chance alone is unlikely to explain it."
-    enough = len(before) * (np.quantile(chance, 0.99) / max_ks) ** 2
+    # KS noise shrinks with the square root of the number of questions.
+    enough = 10 * ceil(len(before) * (np.quantile(chance, 0.99) / max_ks) ** 2 / 10)
     return (
         f"It looks like noise: with {len(before)} questions, an unchanged system exceeds this limit in about "
-        f"{(chance > max_ks + 1e-9).mean():.0%} of runs. About {10 * ceil(enough / 10)} questions would make that 1%."
+        f"{(chance > max_ks + _ROUNDING).mean():.0%} of runs. About {enough} questions would make that 1%."
     )
+
+
+def _ks_by_chance(before: Floats, after: Floats) -> Floats:
+    """If nothing changed, either of a question's two scores could have come from either run."""
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_SHUFFLES, len(before)))
+    scores = np.concatenate([before, after])
+    order = scores.argsort()
+    gaps = np.hstack([signs, -signs])[:, order].cumsum(axis=1, dtype=np.int32)
+    last_of_equals = np.append(np.diff(scores[order]) > 0, True)
+    return np.asarray(np.abs(gaps[:, last_of_equals]).max(axis=1) / len(before))
 
 
 def _over(value: float, limit: float) -> bool:
     # A value that equals its limit must not cross it by rounding.
-    return bool(value > limit + 1e-9)
+    return bool(value > limit + _ROUNDING)
 
 
 def _check(name: str, value: str, threshold: str, fails: bool, outcome: Outcome, reason: str) -> Check:

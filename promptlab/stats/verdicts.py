@@ -50,7 +50,9 @@ class Tally:
     n_identical: int = 0
 
     @classmethod
-    def of(cls, outcomes: pd.DataFrame) -> "Tally":
+    def of(cls, outcomes: pd.DataFrame, *, failures_lose: bool = False) -> "Tally":
+        if failures_lose:
+            outcomes = outcomes.assign(outcome=outcomes["outcome"].mask(outcomes["failed"], "loss"))
         seen = outcomes["outcome"].value_counts()
         wins, ties, losses, missing = (int(seen.get(name, 0)) for name in ("win", "tie", "loss", "missing"))
         identical = outcomes["identical"] & (outcomes["outcome"] == "tie")
@@ -122,8 +124,7 @@ def read(tally: Tally, method: Method) -> Reading:
 def find(outcomes: pd.DataFrame, method: Method, *, failures_lose: bool = False) -> Finding:
     """Read one dimension's outcomes, and correct them by their ``label`` column if it has any."""
     lost = outcomes["failed"] & failures_lose
-    counted = outcomes.assign(outcome=outcomes["outcome"].mask(lost, "loss")) if lost.any() else outcomes
-    tally = Tally.of(counted)
+    tally = Tally.of(outcomes, failures_lose=failures_lose)
     raw = read(tally, method)
     judged = outcomes[(outcomes["outcome"] != "missing") & ~lost] if "label" in outcomes else None
     if judged is None or judged["label"].isna().all():
@@ -147,10 +148,15 @@ def find(outcomes: pd.DataFrame, method: Method, *, failures_lose: bool = False)
 
 def settled(outcomes: pd.DataFrame, method: Method) -> bool:
     """Whether a run may stop judging this dimension, given its outcomes so far."""
+    return settled_on(Tally.of(outcomes), Tally.of(outcomes, failures_lose=True), method)
+
+
+def settled_on(tally: Tally, if_failures_lose: Tally, method: Method) -> bool:
+    """The stopping rule itself, on counts."""
     if method.required:
         return False  # The one case that fails it may be the last.
     strict = replace(method, sampling="stopped", margin=min(method.margin, EARLY_TIE_MARGIN))
-    plain, worst = (find(outcomes, strict, failures_lose=lose).raw for lose in (False, True))
+    plain, worst = read(tally, strict), read(if_failures_lose, strict)
     return plain.verdict == worst.verdict and all(r.confirmed or r.verdict == "TIED" for r in (plain, worst))
 
 
@@ -180,5 +186,6 @@ def _read(
 
 
 def _flips_could_hide_a_change(reading: Reading, tally: Tally, method: Method) -> bool:
+    # Where nearly all answers are identical, even a judge that flips on the rest can hide little.
     hidden = tally.n_flipped / tally.counts.n / 2
     return tally.flip_rate > MOSTLY_FLIPPING and abs(reading.preference - 0.5) + hidden > method.margin / 2

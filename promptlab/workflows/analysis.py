@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, get_args
 
 import pandas as pd
@@ -14,11 +15,13 @@ from promptlab.inputs.comparisons import load_comparisons, load_labels
 from promptlab.inputs.tables import Source, find_column, place
 from promptlab.results.about import About
 from promptlab.results.comparison import ROWS_FORMAT, Comparison
+from promptlab.results.labels import check_labels
 from promptlab.stats.intervals import MAX_RESAMPLES, MIN_RESAMPLES, N_RESAMPLES
 from promptlab.stats.verdicts import Sampling
 
 _FLAGS = ("identical", "candidate_failed", "required")
 _NUMBERS = ("a_pass", "b_pass", "margin")
+_BOOLEANS = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0", ""], False)
 _OURS = (*_FLAGS, *_NUMBERS, "sampling", "a_hash", "b_hash", "judge", "dropped")
 
 
@@ -53,19 +56,19 @@ def analyze(
         Frame(rows if margin is None else rows.assign(margin=margin)),
         candidate,
         baseline,
+        _rivals(rows, candidate, baseline),
         labels=None if labels is None else load_labels(labels),
         about=About(experiment=source),
         n_resamples=n_resamples,
         seed=seed,
     )
-    result = result if cases is None else _with_texts(result, cases, columns)
     _check_matches(result, source)
-    return result
+    return result if cases is None else _with_texts(result, cases, columns)
 
 
 def _own_columns(rows: pd.DataFrame) -> pd.DataFrame:
     """Our exports say how each dimension was graded. Another tool's "margin" may mean anything."""
-    formats = set(rows["format"].map(as_text)) if "format" in rows else set()
+    formats = set(map(str, rows["format"].tolist())) if "format" in rows else set()
     if newer := {name for name in formats if name.startswith("promptlab")} - {ROWS_FORMAT}:
         raise PromptlabError(f"{rows.attrs['source']} has the format {listing(newer)}. Upgrade promptlab.")
     # A result's own frame has these two, and carries no format.
@@ -73,23 +76,37 @@ def _own_columns(rows: pd.DataFrame) -> pd.DataFrame:
         return rows.drop(columns=list(_OURS), errors="ignore")
     for name in {*_FLAGS, *_NUMBERS, "sampling"} & set(rows.columns):
         values: list[Any] = []
-        for index, text in rows[name].map(as_text).items():
-            try:
-                values.append(_own_value(name, text.strip().lower()))
-            except ValueError:
-                raise PromptlabError(
-                    f'{place(rows, index)}: "{name}" cannot be "{text}". Export the rows again.'
-                ) from None
+        try:
+            for cell in rows[name].tolist():
+                values.append(_own_value(name, cell))
+        except (ValueError, TypeError, KeyError):
+            where = place(rows, rows.index[len(values)])
+            raise PromptlabError(
+                f'{where}: "{name}" cannot be "{as_text(cell)[:60]}". Export the rows again.'
+            ) from None
         rows[name] = values
     return rows
 
 
-def _own_value(name: str, text: str) -> Any:
+@lru_cache(typed=True)
+def _own_value(name: str, cell: Any) -> Any:
+    text = as_text(cell).strip().lower()
     if name in _FLAGS:
-        return text in ("true", "1", "1.0")
+        return _BOOLEANS[text]
     if name in _NUMBERS:
-        return float(text.replace(",", ".") or "nan")
+        value = float(text.replace(",", ".") or "nan")
+        if value < 0 or value > (0.5 if name == "margin" else 1):
+            raise ValueError(value)
+        return value
     return get_args(Sampling)[get_args(Sampling).index(text or "fixed")]
+
+
+def _rivals(rows: pd.DataFrame, candidate: str, baseline: str) -> tuple[str, ...]:
+    """The candidates that shared one of our runs, and so share its allowance for luck."""
+    if "sampling" not in rows:
+        return ()
+    names = tuple(rows["model_b"][(rows["model_a"] == baseline) & (rows["model_b"] != baseline)].unique())
+    return names if candidate in names else ()
 
 
 def _check_names(rows: pd.DataFrame, source: str, candidate: str, baseline: str) -> None:
@@ -106,26 +123,29 @@ def _check_names(rows: pd.DataFrame, source: str, candidate: str, baseline: str)
 
 
 def _check_matches(result: Comparison, source: str) -> None:
-    if result.outcomes.empty:
+    if result.rows.empty:
         raise PromptlabError(
-            f'{source}: no row compares "{result.candidate}" with "{result.baseline}". Name a pair that was judged.'
+            f'{source}: no row compares "{result.candidate}" with "{result.baseline}". '
+            "Name a pair that was judged."
         )
-    labels, outcomes = result.labels, result.outcomes
-    if labels is not None and len(labels) and not labels["id"].isin(outcomes["id"]).any():
+    if result.labels is not None and len(result.labels):
+        _check_ids(result.labels, "labels", result)
+        check_labels(result.labels, (result.baseline, result.candidate))
+
+
+def _check_ids(table: pd.DataFrame, kind: str, result: Comparison) -> None:
+    theirs, ours = table["id"], result.rows["id"]
+    if not theirs.isin(ours).any():
         raise PromptlabError(
-            f"{labels.attrs['source']}: no id is in {source}. The labels have {listing(labels['id'].unique(), 3)}, and the "
-            f"comparisons {listing(outcomes['id'].unique(), 3)}. Use the same ids in both."
+            f"{table.attrs['source']}: no id is in the comparisons. Use the same ids in both. "
+            f"The {kind} have {listing(theirs.unique(), 3)}, and the comparisons {listing(ours.unique(), 3)}."
         )
 
 
 def _with_texts(result: Comparison, source: Source, columns: Mapping[str, str] | None) -> Comparison:
     sides = (result.baseline, result.candidate)
     cases = load_cases(source, columns, answers=sides)
-    if not cases["id"].isin(result.rows["id"]).any():
-        raise PromptlabError(
-            f"{cases.attrs['source']}: no id is in the comparisons. The cases have {listing(cases['id'], 3)}, and the "
-            f"comparisons {listing(result.rows['id'].unique(), 3)}. Use the same ids in both."
-        )
+    _check_ids(cases, "cases", result)
     found = {side: column for side in sides if (column := find_column(cases, side))}
     outputs = [
         {"id": case, "variant": side, "repeat": 0, "text": as_text(text), "error": None}

@@ -51,10 +51,8 @@ def gate(
     if experiment.judge_prompt and own_prompt is None:
         raise PromptlabError(f"{experiment.name}: judge_prompt takes {{file: ...}} or {{text: ...}}.")
     scorer = Scorer(study.judge, own_prompt, experiment.thresholds.acceptable_variance)
-    side, resume_key = (
-        Answerer(study, study.candidate()),
-        digest([experiment.name, study.answers_fingerprint]),
-    )
+    side = Answerer(study, study.candidate())
+    resume_key = digest([experiment.name, study.answers_fingerprint])
 
     async def score_all() -> list[dict[str, Any]]:
         async with study.session(study.models(judged=True), monitor, dask) as session:
@@ -66,7 +64,7 @@ def gate(
     with loop.watching(progress) as monitor:
         scored = Frame(loop.run(score_all(), monitor)).astype({"similarity_score": float})
     notes = [*study.notes, *truncation_notes([side])]
-    if resumed := int(scored["cached"].sum()):
+    if resumed := sum(output.cached for output in side.outputs.values()):
         notes.append(f"{resumed:,} answers come from a run that was interrupted.")
     about = study.about(monitor, judged=True, fingerprint=study.answers_fingerprint, notes=notes)
     run = RegressionRun(scored, experiment.thresholds, about, scorer.prompt_hash, earlier)
@@ -82,21 +80,23 @@ def gate(
 def accept(experiment: ExperimentLike, run: Run, note: str = "") -> RegressionRun:
     """Make a run the baseline, and record the reviewer's note in it. Nothing else replaces a baseline."""
     experiment, run = as_experiment(experiment), _opened(run)
-    alone = replace(run, baseline=None, accepted={"time": now(), "note": note, "decision": run.decision})
+    record = run_path(experiment, run.about)
+    # Thresholds that were tried out afterwards must not rewrite what the gate decided.
+    recorded = _opened(record) if record.exists() else run
+    accepted = {"time": now(), "note": note, "decision": recorded.decision}
+    alone = replace(run, baseline=None, accepted=accepted)
     if alone.decision == "COULD_NOT_EVALUATE":
         raise PromptlabError(f"This run cannot be a baseline. {alone.reasons[0]} Run the gate again.")
     target = experiment.folder / (experiment.baseline_run or "baseline.jsonl")
-    if (
-        experiment.baseline_run is None
-        and target.exists()
-        and target.resolve() != Path(run.path or "").resolve()
-    ):
+    taken = target.exists() and target.resolve() != Path(run.path or "").resolve()
+    if taken and experiment.baseline_run is None:
         raise PromptlabError(
-            f"{target} may be another gate's baseline. Name this one's file with `baseline_run` in {experiment.name}."
+            f"{target} may be another gate's baseline. "
+            f"Name this one's file with `baseline_run` in {experiment.name}."
         )
     save_gate(alone, target)
     # The next acceptance replaces the baseline's file, so each also leaves a record of its own.
-    save_gate(replace(run, accepted=alone.accepted), run_path(experiment, run.about))
+    save_gate(replace(recorded, accepted=accepted), record)
     if experiment.baseline_run is None and experiment.path:
         edit(experiment.path, baseline_run=target.name)
     return replace(alone, path=target)
@@ -120,12 +120,14 @@ def _baseline(
     ]
     if save is not None and Path(save).resolve() in in_use and Path(save).exists():
         raise PromptlabError(
-            f"{save} is the baseline, which no run replaces by itself. Save elsewhere, then use `promptlab accept`."
+            f"{save} is the baseline, which no run replaces by itself. "
+            "Save elsewhere, then use `promptlab accept`."
         )
     if chosen is None and stored and not stored.exists():
         raise PromptlabError(
-            f"{stored}: the baseline_run does not exist. Restore it from git, or make a first one: `promptlab gate "
-            f"{experiment.name} --no-baseline --save first.jsonl`, then `promptlab accept {experiment.name} first.jsonl`."
+            f"{stored}: the baseline_run does not exist. Restore it from git, or make a first one: "
+            f"`promptlab gate {experiment.name} --no-baseline --save first.jsonl`, "
+            f"then `promptlab accept {experiment.name} first.jsonl`."
         )
     source = stored if chosen is None else chosen
     return replace(_opened(source), baseline=None) if source else None
@@ -140,9 +142,12 @@ async def _score(
     )
     scores = [row["similarity_score"] for row in rows if row["error"] is None]
     shown = min(rows, key=lambda row: 2 if row["error"] else row["similarity_score"])
+    failures = [row["error"] for row in rows if row["failed"]]
     return shown | {
-        "similarity_score": fmean(scores) if scores else None,
-        "failed": any(row["failed"] for row in rows),
+        # The mean of equal scores can differ from them by rounding, which KS would see as a shift.
+        "similarity_score": round(fmean(scores), 9) if scores else None,
+        "failed": bool(failures),
+        "error": failures[0] if failures else shown["error"],
     }
 
 

@@ -1,6 +1,7 @@
 """Collecting people's labels: blind, in a random order, and saved one by one."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,32 +42,31 @@ class LabelBook:
     def upcoming(self, dimension: str) -> BlindPair | None:
         """The first case in the random order that has no label for its present answers."""
         result = self.result
-        if dimension not in result.by_dimension:
-            raise PromptlabError(
-                f'The run has no dimension "{dimension}". {did_you_mean(dimension, result.by_dimension)}'
-            )
+        _check_known("dimension", dimension, result.by_dimension)
         outcomes, done = result.by_dimension[dimension], result.matched_labels.drawn
         order = labelling_order(dimension, outcomes["id"][outcomes["outcome"] != "missing"])
-        case = next(
-            (case for case in order if (dimension, case) not in done and case in result.answer_hashes), None
-        )
+        case = next((case for case in order if (dimension, case) not in done), None)
         if case is None:
             return None
-        texts = {
-            "baseline": result.answers(result.baseline)[case],
-            "candidate": result.answers(result.candidate)[case],
-        }
-        return BlindPair(case, *(texts[side] for side in self._sides(dimension, case)))
+        # Skipping it would leave a gap in the random sample, after which no label counts.
+        self._check_answered(case)
+        variants = {"baseline": result.baseline, "candidate": result.candidate}
+        left, right = (result.answers(variants[side])[case] for side in self._sides(dimension, case))
+        return BlindPair(case, left, right)
 
     def choose(self, dimension: str, pair: BlindPair, choice: str) -> None:
         """Record "left", "right" or "tie" for a pair from ``upcoming``."""
         left, right = self._sides(dimension, pair.id)
-        self.add(dimension, pair.id, {"left": left, "right": right, "tie": "tie"}[choice], random=True)
+        winners = {"left": left, "right": right, "tie": "tie"}
+        _check_known("choice", choice, winners)
+        self.add(dimension, pair.id, winners[choice], random=True)
 
     def add(self, dimension: str, case: str, winner: str, *, random: bool = False) -> None:
         """Record "baseline", "candidate" or "tie". Only a label drawn at random corrects a verdict."""
-        if case not in self.result.answer_hashes:
-            raise PromptlabError(f'Case "{case}" does not have two answers to choose between.')
+        # A bad line in the file would stop every later run.
+        _check_known("dimension", dimension, self.result.by_dimension)
+        _check_known("winner", winner, ("baseline", "candidate", "tie"))
+        self._check_answered(case)
         hashes = dict(zip(("baseline_hash", "candidate_hash"), self.result.answer_hashes[case], strict=True))
         label = {
             "id": case,
@@ -76,19 +76,29 @@ class LabelBook:
             "random": random,
             "version": VERSION,
         }
-        self._added.append(json.dumps(label, ensure_ascii=False))
-        self._write([*self._lines(), self._added[-1]])
+        line = json.dumps(label, ensure_ascii=False)
+        self._write([*self._lines(), line])
+        self._added.append(line)
 
     @property
     def can_undo(self) -> bool:
         return bool(self._added)
 
     def undo(self) -> None:
-        """Take back the last label that was added through this book."""
-        lines, last = self._lines(), self._added.pop()
+        """Take back the last label that was added through this book, if there is one."""
+        if not self._added:
+            return
+        lines, last = self._lines(), self._added[-1]
         if last in lines:
             del lines[len(lines) - 1 - lines[::-1].index(last)]
         self._write(lines)
+        self._added.pop()
+
+    def _check_answered(self, case: str) -> None:
+        if case not in self.result.answer_hashes:
+            raise PromptlabError(
+                f'Case "{case}" does not have two answers to choose between. Add them to the cases.'
+            )
 
     def _sides(self, dimension: str, case: str) -> tuple[str, str]:
         swapped = lot(case, f"side {dimension} {self.result.answer_hashes[case]}") < 0.5
@@ -105,3 +115,8 @@ class LabelBook:
     def _reload(self) -> None:
         if self._path.exists():
             self.result = replace(self.result, labels=load_labels(self._path))
+
+
+def _check_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise PromptlabError(f'No {kind} is called "{name}". {did_you_mean(name, known)}')
