@@ -72,14 +72,16 @@ def _markdown(block: Block) -> str:
         case Facts(items):
             return "\n".join(f"- **{_escaped(label)}:** {_escaped(text)}" for label, text in items)
         case Cards(cards):
-            parts = [
-                f"**{_escaped(_title(card))}**\n\n{_markdown(Facts([(k, _excerpt(v)) for k, v in _fields(card)]))}"
-                for card in cards
-            ]
+            parts = [_markdown_card(card) for card in cards]
             return "\n\n".join(filter(None, [*parts, block.rest]))
         case Quote() | Diff():
             return textwrap.indent(terminal([block]), "    ")
     return ""
+
+
+def _markdown_card(card: Card) -> str:
+    fields = Facts([(label, _excerpt(text)) for label, text in _fields(card)])
+    return f"**{_escaped(_title(card))}**\n\n{_markdown(fields)}"
 
 
 def _title(card: Card) -> str:

@@ -112,9 +112,20 @@ def heat_map(summary: pd.DataFrame, by: str, ax: Axes) -> Axes:
     )
     palette = sns.blend_palette([ORANGE, "#f1f1f1", BLUE], as_cmap=True)
     sns.heatmap(
-        values, annot=texts, fmt="", vmin=0, vmax=1, cmap=palette, cbar=False, linewidths=1.5, linecolor=GREY, ax=ax,
-        annot_kws={"color": "#111111", "fontsize": 9}, xticklabels=_short(values.columns.tolist()), yticklabels=_short(values.index.tolist()),
-    )  # fmt: skip
+        values,
+        annot=texts,
+        fmt="",
+        vmin=0,
+        vmax=1,
+        cmap=palette,
+        cbar=False,
+        linewidths=1.5,
+        linecolor=GREY,
+        ax=ax,
+        annot_kws={"color": "#111111", "fontsize": 9},
+        xticklabels=True,
+        yticklabels=_short(values.index.tolist()),
+    )
     ax.set(xlabel="", ylabel="")
     ax.tick_params(length=0, labelsize=9)
     ax.tick_params(axis="y", labelrotation=0)

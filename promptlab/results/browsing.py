@@ -190,10 +190,8 @@ class Browser:
             if pd.isna(score):
                 entry = ("", as_text(error)) if as_text(error) else (f"{first} first", "No verdict.")
             elif not pd.isna(passed):
-                entry = (
-                    first,
-                    f"{'Passes.' if passed == 1 else 'Fails.' if passed == 0 else f'Scores {passed:g}.'} {as_text(reason)}",
-                )
+                mark = {1: "Passes.", 0: "Fails."}.get(passed, f"Scores {passed:g}.")
+                entry = (first, f"{mark} {as_text(reason)}")
             else:
                 winner = f"{first if score > 0.5 else second} won." if score != 0.5 else "Tie."
                 entry = (f"A = {first}", f"{winner} {as_text(reason)}".strip())

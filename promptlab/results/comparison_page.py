@@ -28,8 +28,9 @@ from promptlab.stats.verdicts import ADVISED_CASES, Reading
 
 _AUTOMATIC_SLICES = 12
 _HOW_TO_READ = (
-    "Preference is the candidate's share of wins, with a tie as half a win, so 50% is no difference. A dimension "
-    "is better or worse when its whole interval is on one side of 50%, and tied when it lies within the margin."
+    "Preference is the candidate's share of wins, with a tie as half a win, so 50% is no difference. A "
+    "dimension is better or worse when its whole interval is on one side of 50%, and tied when it lies "
+    "within the margin."
 )
 
 
@@ -142,7 +143,8 @@ def remarks(result: Comparison) -> list[Block]:
     if failed := result.outcomes["id"][result.outcomes["failed"]].nunique():
         warnings.insert(
             0,
-            f"Only the candidate failed on {count(failed, 'case')}. A good decision must also hold with those as losses.",
+            f"Only the candidate failed on {count(failed, 'case')}. A good decision must also hold "
+            "with those as losses.",
         )
     if result.calls_failed:
         warnings.insert(0, result.outage)
@@ -152,7 +154,8 @@ def remarks(result: Comparison) -> list[Block]:
     )
     if fewest < ADVISED_CASES:
         warnings.append(
-            f"With {count(fewest, 'case')}, only a large difference can show. Add more cases, to at least {ADVISED_CASES}."
+            f"With {count(fewest, 'case')}, only a large difference can show. Add more cases, to at "
+            f"least {ADVISED_CASES}."
         )
     labels = [Text(note, "quiet") for note in result.matched_labels.notes]
     return [
@@ -175,7 +178,7 @@ def _notes_on(result: Comparison, name: str) -> Iterator[str]:
     if graded.any() and counts.losses and not finding.method.required:
         yield f"The candidate newly fails {count(counts.losses, 'case')}."
     if 0 < graded.sum() < counts.n:
-        yield f"The pass rates leave out {count(counts.n - int(graded.sum()), 'case')} with identical answers."
+        yield f"The pass rates leave out {counts.n - int(graded.sum()):,} with identical answers."
 
 
 def _change(result: Comparison) -> list[Block]:
@@ -204,7 +207,7 @@ def _missing(result: Comparison) -> list[Block]:
     rows = result.browser.select(outcome="missing")
     if rows.empty:
         return []
-    why = "A case is missing where an answer, or the verdict in either order, could not be had. It is no tie and no loss."
+    why = "An answer, or the verdict in one order, could not be had. Such a case is no tie and no loss."
     return [
         Heading(f"Missing: {count(rows['id'].nunique(), 'case')}"),
         Text(why, "quiet"),
@@ -232,9 +235,10 @@ def _judge(result: Comparison) -> list[Block]:
 def _method(result: Comparison) -> list[Block]:
     method = next(iter(result.methods.values()))
     text = (
-        "A case is a win or a loss only if both orders of its answers agree. Intervals are a Bayesian bootstrap over "
-        f"cases ({method.n_resamples:,} draws, seed {method.seed}), or a confidence sequence where the run stopped early. "
-        f"A verdict is confirmed only if it also holds at one-sided 0.025 / {method.family}."
+        "A case is a win or a loss only if both orders of its answers agree. Intervals are a Bayesian "
+        f"bootstrap over cases ({method.n_resamples:,} draws, seed {method.seed}), or a confidence sequence "
+        "where the run stopped early. A verdict is confirmed only if it also holds at one-sided "
+        f"0.025 / {method.family}."
     )
     rows = [
         [

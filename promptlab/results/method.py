@@ -53,7 +53,7 @@ def spent(about: About) -> list[Block]:
 
 
 def outage(rows: pd.DataFrame) -> str:
-    return f"Over 10% of the cases are missing, because calls failed. The commonest error: {commonest_error(rows)}"
+    return f"Failures left over 10% of the cases missing. The commonest error: {commonest_error(rows)}"
 
 
 def commonest_error(rows: pd.DataFrame) -> str:

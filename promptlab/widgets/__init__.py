@@ -1,1 +1,7 @@
 """Notebook widgets: thin fronts that edit the experiment file and show results."""
+
+from promptlab.widgets.gate_review import GateReview
+from promptlab.widgets.labeller import Labeller
+from promptlab.widgets.workbench import Explorer, Workbench
+
+__all__ = ["Explorer", "GateReview", "Labeller", "Workbench"]

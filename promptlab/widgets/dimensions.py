@@ -1,0 +1,171 @@
+"""Step 2: ticking, editing, adding and removing dimensions."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ipywidgets as w
+
+from promptlab.errors import PromptlabError
+from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.library import save_dimensions, saved_dimensions
+from promptlab.inputs.suggestions import FEWEST, MOST, with_grader
+from promptlab.report.page import Table, Text, count
+from promptlab.widgets.parts import Field, Job, Panel, View, captioned, row, text_box
+from promptlab.widgets.state import Bench
+from promptlab.workflows.comparing import suggest_dimensions
+from promptlab.workflows.study import Study
+
+
+def current(bench: Bench) -> list[Dimension]:
+    """The dimensions as the files have them now, so that an edit never undoes one made elsewhere."""
+    return list(Study(bench.path).dimensions)
+
+
+def store(bench: Bench, dimensions: Iterable[Dimension]) -> None:
+    if not (entries := [dimension.written() for dimension in dimensions]):
+        raise PromptlabError("Keep at least one dimension. Tick or add another first.")
+    bench.edit(dimensions=entries)
+
+
+def change(bench: Bench, name: str, **changes: Any) -> None:
+    store(bench, [Dimension(**d.written() | changes) if d.id == name else d for d in current(bench)])
+
+
+class _Row(w.VBox):  # type: ignore[misc]
+    def __init__(self, panel: "DimensionPanel", name: str) -> None:
+        box = w.Checkbox(indent=False, tooltip=f"Use {name}", layout={"width": "22px"})
+        self.ticked = Field(panel, box, lambda ticked: panel.tick(name, ticked))
+        self.name = Field(panel, text_box(width="190px"), lambda text: panel.reword(name, id=text.strip()))
+        self.description = Field(
+            panel, text_box(flex="1 1 280px"), lambda text: panel.reword(name, description=text)
+        )
+        self.why = View(margin="0 0 0 36px")
+        remove = panel.button("Remove", lambda: panel.remove(name))
+        super().__init__([row(box, self.name.widget, self.description.widget, remove, middle=True), self.why])
+        self.add_class("pl-item")
+
+    def mirror(self, dimension: Dimension, chosen: bool, obstacle: str | None) -> None:
+        self.ticked.mirror(chosen)
+        self.name.mirror(dimension.id)
+        self.description.mirror(dimension.description)
+        self.ticked.widget.disabled = bool(obstacle) and not chosen
+        self.name.widget.disabled = self.description.widget.disabled = not chosen
+        barred = " It needs another judge: see step 3." if obstacle and not chosen else ""
+        why = [Text((dimension.why or "Your own.") + barred, "quiet")]
+        self.why.show(
+            *why, *([Text(f"It cannot be graded: {obstacle}", "warning")] if obstacle and chosen else [])
+        )
+
+
+class DimensionPanel(Panel):
+    def __init__(self, bench: Bench) -> None:
+        super().__init__()
+        self._bench = bench
+        self.rows: dict[str, _Row] = {}
+        self._offered: dict[str, Dimension] = {}
+        self._unticked: dict[str, Dimension] = {}
+        self._removed: set[str] = set()
+        self._list, self._nudge = w.VBox(), View()
+        self.new_name, self.new_description = (
+            w.Text(placeholder="no_promises"),
+            w.Text(placeholder="Makes no promise outside the policy."),
+        )
+        self._tailor = self.button(
+            "Tailor with the judge", lambda: self._job.start(lambda _: self._tailored())
+        )
+        self._job = Job(self, [self._tailor])
+        self.lay_out(
+            self._nudge,
+            self._list,
+            row(
+                captioned("New dimension", self.new_name, "0 1 224px"),
+                captioned("A good answer…", self.new_description, "1 1 280px"),
+                self.button("Add", self._add),
+            ),
+            row(
+                self._tailor,
+                self.button("Save these for other experiments", self._keep),
+                self._job.status,
+                middle=True,
+            ),
+        )
+        bench.follow(self, self._refresh)
+
+    def _refresh(self) -> None:
+        if (study := self._bench.study) is None:
+            self._nudge.show(*self._bench.trouble())
+            return
+        chosen = {dimension.id: dimension for dimension in study.dimensions}
+        library = [
+            d.model_copy(update={"why": "You saved it from another experiment."}) for d in saved_dimensions()
+        ]
+        spare = {
+            d.id: d
+            for d in [*study.suggestions, *library, *self._unticked.values()]
+            if d.id not in self._removed
+        }
+        self._offered = {
+            name: with_grader(d, study.frame.columns) for name, d in (chosen | spare | chosen).items()
+        }
+        # Rows keep their place, so that none jumps from under the pointer.
+        order = dict.fromkeys([*(name for name in self.rows if name in self._offered), *self._offered])
+        self.rows = {name: self.rows.get(name) or _Row(self, name) for name in order}
+        for name, line in self.rows.items():
+            line.mirror(self._offered[name], name in chosen, study.obstacle(self._offered[name]))
+        self._list.children = list(self.rows.values())
+        self._tailor.disabled = study.judge.local or self._job.running
+        self._tailor.tooltip = (
+            "The local judge cannot write dimensions." if study.judge.local else "One call to the judge."
+        )
+        ticked, advised = f"{count(len(chosen), 'dimension')} ticked.", f"{FEWEST} to {MOST}"
+        if len(chosen) < FEWEST:
+            self._nudge.show(Text(f"{ticked} Aim for {advised}: add what the change might break.", "warning"))
+        elif len(chosen) > MOST:
+            self._nudge.show(
+                Text(
+                    f"{ticked} Aim for {advised}: each one costs calls, and raises the bar for the others.",
+                    "warning",
+                )
+            )
+        else:
+            self._nudge.show(Text(f"{ticked} {advised} is a good number.", "quiet"))
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        dimensions = self._bench.study.dimensions if self._bench.study else []
+        table = View(
+            Table(["Dimension", "A good answer…", "Why"], [[d.id, d.description, d.why] for d in dimensions])
+        )
+        return super()._repr_mimebundle_(**options) | {"text/html": table.value}
+
+    def tick(self, name: str, ticked: bool) -> None:
+        others, self._unticked[name] = [d for d in current(self._bench) if d.id != name], self._offered[name]
+        try:
+            store(self._bench, [*others, *([self._offered[name]] if ticked else [])])
+        except PromptlabError:
+            self.rows[name].ticked.widget.value = not ticked
+            raise
+
+    def reword(self, name: str, **changes: str) -> None:
+        change(self._bench, name, **changes)
+
+    def remove(self, name: str) -> None:
+        store(self._bench, [d for d in current(self._bench) if d.id != name])
+        self._removed.add(name)
+        self._refresh()
+
+    def _add(self) -> None:
+        if not (name := self.new_name.value.strip()):
+            raise PromptlabError("Give the new dimension a short name.")
+        store(
+            self._bench, [*current(self._bench), Dimension(id=name, description=self.new_description.value)]
+        )
+        self.new_name.value = self.new_description.value = ""
+
+    def _tailored(self) -> None:
+        found = suggest_dimensions(self._bench.path, tailor=True)
+        self._unticked |= {dimension.id: dimension for dimension in current(self._bench)}
+        store(self._bench, found)
+
+    def _keep(self) -> None:
+        path = save_dimensions(current(self._bench))
+        self.message.show(Text(f"Saved in {path}. Every workbench now offers them.", "quiet"))

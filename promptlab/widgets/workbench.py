@@ -1,0 +1,104 @@
+"""The six steps together, or one panel at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import ipywidgets as w
+
+from promptlab.errors import PromptlabError
+from promptlab.inputs.experiment import ExperimentLike, as_experiment
+from promptlab.results.comparison import Comparison
+from promptlab.widgets.attempts import HistoryPanel
+from promptlab.widgets.dimensions import DimensionPanel
+from promptlab.widgets.failures import FailurePanel
+from promptlab.widgets.graders import GraderPanel
+from promptlab.widgets.parts import Panel
+from promptlab.widgets.prompts import PromptPanel
+from promptlab.widgets.running import OneCasePanel, RunPanel
+from promptlab.widgets.state import Bench, Showing
+from promptlab.widgets.verdicts import TablePanel
+
+P = TypeVar("P", bound=Panel)
+
+_STEPS = {
+    "prompts": "1 Prompts",
+    "dimensions": "2 Dimensions",
+    "graders": "3 Graders",
+    "run": "4 Run",
+    "table": "5 Verdicts",
+    "failures": "6 Failures",
+}
+# A cell that is run again gets the same panels, so a run in progress keeps its Stop button.
+_benches: dict[Path, tuple[Bench, dict[str, Any]]] = {}
+
+
+class Workbench:
+    """Widgets for an experiment file. Each change is saved there at once, and no cell needs to read a widget.
+
+    Show it whole, or show ``prompts``, ``dimensions``, ``graders``, ``run``, ``table``, ``failures``,
+    ``one_case`` and ``history`` in cells of their own.
+    """
+
+    def __init__(self, experiment: ExperimentLike, *, stop_early: bool = False) -> None:
+        if (path := as_experiment(experiment).path) is None:
+            raise PromptlabError(
+                "The workbench saves every choice in an experiment file. Pass the path of one."
+            )
+        if path.resolve() not in _benches:
+            _benches[path.resolve()] = Bench(path), {}
+        (self._bench, self._panels), self._stop_early = _benches[path.resolve()], stop_early
+
+    def _panel(self, name: str, build: Callable[[Bench], P]) -> P:
+        self._bench.reload()
+        if name not in self._panels:
+            self._panels[name] = build(self._bench)
+        return cast(P, self._panels[name])
+
+    @property
+    def prompts(self) -> PromptPanel:
+        return self._panel("prompts", PromptPanel)
+
+    @property
+    def dimensions(self) -> DimensionPanel:
+        return self._panel("dimensions", DimensionPanel)
+
+    @property
+    def graders(self) -> GraderPanel:
+        return self._panel("graders", GraderPanel)
+
+    @property
+    def run(self) -> RunPanel:
+        return self._panel(f"run {self._stop_early}", partial(RunPanel, stop_early=self._stop_early))
+
+    @property
+    def table(self) -> TablePanel:
+        return self._panel("table", TablePanel)
+
+    @property
+    def failures(self) -> FailurePanel:
+        return self._panel("failures", FailurePanel)
+
+    @property
+    def one_case(self) -> OneCasePanel:
+        return self._panel("one case", OneCasePanel)
+
+    @property
+    def history(self) -> HistoryPanel:
+        return self._panel("history", HistoryPanel)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        whole = Panel()
+        whole.lay_out(w.Tab([getattr(self, name) for name in _STEPS], titles=list(_STEPS.values())))
+        return whole._repr_mimebundle_(**options)
+
+
+class Explorer(Panel):
+    """Steps 5 and 6 for any result, such as one from ``analyze``. Exports start with ``stem``."""
+
+    def __init__(self, result: Comparison, stem: str = "report") -> None:
+        super().__init__()
+        state = Showing(Path(stem).absolute(), result)
+        self.table, self.failures = TablePanel(state), FailurePanel(state)
+        self.lay_out(self.table, self.failures)
