@@ -3,7 +3,8 @@
 import json
 import signal
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import click
 
 from promptlab import __version__
 from promptlab.errors import PromptlabError
+from promptlab.files import writing
 from promptlab.redaction import redact
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -37,10 +39,20 @@ _refresh = click.option(
 _dask = click.option("--dask", metavar="ADDRESS", help="Send the calls from this Dask scheduler's workers.")
 
 
+def _writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Find out before any call is paid for. A pipe or a device is taken on trust."""
+    if path:
+        with writing(path):
+            if path.is_file() or not path.exists():
+                folder = next(folder for folder in path.resolve().parents if folder.exists())
+                tempfile.TemporaryFile(dir=folder).close()
+    return path
+
+
 def _outputs(*kinds: str) -> Callable[[Any], Any]:
     def add(command: Any) -> Any:
         for kind in reversed(kinds):
-            command = click.option(f"--{kind}", type=_FILE, help=_EXPORTS[kind])(command)
+            command = click.option(f"--{kind}", type=_FILE, callback=_writable, help=_EXPORTS[kind])(command)
         return click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")(command)
 
     return add
@@ -50,7 +62,7 @@ def _present(work: Callable[[], Any], as_json: bool, **paths: Path | None) -> An
     # Whatever the user's own functions print must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         result = work()
-    click.echo(redact(json.dumps(result.to_dict(), indent=2, allow_nan=False)) if as_json else repr(result))
+    click.echo(redact(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else repr(result)))
     for kind, path in paths.items():
         if path:
             getattr(result, f"to_{kind}")(path)
@@ -106,6 +118,7 @@ def compare(
             lambda: comparing.plan(file, confirm=confirm, refresh=refresh),
             outputs["as_json"],
             html=outputs["html"],
+            markdown=outputs["markdown"],
         )
         return 0
     result = _present(
@@ -164,7 +177,7 @@ def pairwise(
     "--baseline", metavar="RUN", type=_FILE, help="Compare with this run, in place of baseline_run."
 )
 @click.option("--no-baseline", is_flag=True, help="Run with no baseline, to make a first one.")
-@click.option("--save", metavar="RUN", type=_FILE, help="Also save the run here.")
+@click.option("--save", metavar="RUN", type=_FILE, callback=_writable, help="Also save the run here.")
 @_outputs("html", "markdown", "csv", "junit")
 @_dask
 def gate(
@@ -223,14 +236,14 @@ def blame(
         raise PromptlabError(result.outage)
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     # CI cancels a job with SIGTERM, and the replies in flight are worth keeping then too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A console that cannot show an answer's script must not cost the user the verdict.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     code = 1  # click's own code for a usage error is 2, which here means "not better".
     try:
-        code = cli.main(prog_name="promptlab", standalone_mode=False) or 0
+        code = cli.main(arguments, prog_name="promptlab", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
     except click.Abort:

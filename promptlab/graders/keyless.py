@@ -16,10 +16,14 @@ HOSTED_JUDGE = "judge: {name: openai/gpt-4o-2024-08-06}"
 
 _TASTE = re.compile(
     r"\b(tone|style|kind|polite|friendl|warm|empath|helpful|relevan|clear|clarity|fluen|concis|brief|readab"
-    r"|engag|creativ|format|citation|tool|bug|professional|natural)"
+    r"|engag|creativ|format|citation|tool|bug|professional|natural|appropriate|suit(s|abl)|humo|funny|witty"
+    r"|persua|gramma|spelling|punctuat|length|amount)"
 )
 _AGAINST_REFERENCE = re.compile(r"correct|accura|agree|reference|factual|equival|complete|covers|\bright\b")
-_AGAINST_CONTEXT = re.compile(r"faithful|ground(ed|ing)|hallucinat|supported by|\bcontext\b")
+_AGAINST_CONTEXT = re.compile(
+    r"faithful|ground(ed|ing)|hallucinat|supported by"
+    r"|\b(true|consistent|agree|contradict|stick|only|nothing|based|beyond|outside|claim|fact).*\bcontext\b"
+)
 
 
 class Unreadable(CallError):

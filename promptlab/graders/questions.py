@@ -80,7 +80,8 @@ def criterion_request(
     if dimension.grader == "reference":
         sections += [("reference", reference) for reference in case.references]
         ask = f"Each reference is a correct answer. {ask}"
-    text = f"{_quoted(sections, [case.question, case.context, *answers])}\n\n{ask}\n{dimension.id}: {dimension.description}"
+    material = _quoted(sections, [case.question, case.context, *answers])
+    text = f"{material}\n\n{ask}\n{dimension.id}: {dimension.description}"
     system, defaults = (_PASS_FAIL, _PASS) if len(answers) == 1 else (_PAIRWISE, _WINNER)
     return Request(judge, _chat(system, text), repeat, defaults)
 

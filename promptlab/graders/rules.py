@@ -1,7 +1,9 @@
 """Checks that code can make."""
 
+import asyncio
 import json
 import numbers
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,6 +24,7 @@ from promptlab.models.request import CallError
 from promptlab.redaction import redact_error
 
 _REGEX_SECONDS = 1.0
+_FUNCTIONS_AT_ONCE = 8
 
 
 class RuleCheck:
@@ -44,6 +47,7 @@ class RuleCheck:
         self._function = rule.function and Binding(
             importer.find(rule.function, owner), cases, owner, checks=True
         )
+        self._at_once = asyncio.Semaphore(_FUNCTIONS_AT_ONCE)
 
     async def __call__(self, case: Case, answer: str) -> tuple[float, str]:
         """1 for a pass or 0, and why. A function may also give a score in between."""
@@ -52,7 +56,8 @@ class RuleCheck:
         if not self._function:
             return 1.0, "It meets the rule."
         try:
-            result = await call_user(self._function, answer, case.row)
+            async with self._at_once:
+                result = await call_user(self._function, answer, case.row)
         except Exception as error:
             raise CallError(
                 redact_error(f"The rule's function raised {type(error).__name__}: {error}")
@@ -66,26 +71,24 @@ class RuleCheck:
         return float(value), redact_error(str(reason)) or f"The function returned {value}."
 
     def _text_faults(self, case: Case, answer: str) -> Iterator[str]:
-        rule, folded = self._rule, answer.casefold()
+        rule, answer = self._rule, _composed(answer)
+        folded = answer.casefold()
         if rule.max_words is not None and (words := count_words(answer)) > rule.max_words:
             yield f"It has {words} words; the limit is {rule.max_words}."
         if rule.max_chars is not None and len(answer) > rule.max_chars:
             yield f"It has {len(answer)} characters; the limit is {rule.max_chars}."
-        for phrase in (template.fill(case.row) for template in self._wanted):
-            if phrase.casefold() not in folded:
-                yield f'It lacks "{phrase}".'
-        for phrase in (template.fill(case.row) for template in self._banned):
-            if phrase and phrase.casefold() in folded:
-                yield f'It contains "{phrase}".'
-        for template in self._exact:
-            # Any accepted reference will do for {{reference}}.
-            rows = [{**case.row, "reference": reference} for reference in case.references] or [dict(case.row)]
-            if answer.strip() not in [template.fill(row).strip() for row in rows]:
-                yield f'It is not "{template.fill(case.row)}".'
-        for pattern in (template.fill(case.row, quote=regex.escape) for template in self._patterns):
+        for phrases in _filled(self._wanted, case):
+            if not any(phrase.casefold() in folded for phrase in phrases):
+                yield f'It lacks "{phrases[0]}".'
+        for phrases in _filled(self._banned, case):
+            yield from (f'It contains "{p}".' for p in phrases if p and p.casefold() in folded)
+        for texts in _filled(self._exact, case):
+            if answer.strip() not in map(str.strip, texts):
+                yield f'It is not "{texts[0]}".'
+        for patterns in _filled(self._patterns, case, regex.escape):
             try:
-                if not regex.search(pattern, answer, timeout=_REGEX_SECONDS):
-                    yield f"It does not match {pattern}"
+                if not any(regex.search(pattern, answer, timeout=_REGEX_SECONDS) for pattern in patterns):
+                    yield f"It does not match {patterns[0]}"
             except (TimeoutError, regex.error) as error:
                 raise CallError(f"The regex could not be applied ({error}). Simplify it.") from None
 
@@ -107,6 +110,18 @@ class RuleCheck:
                 raise CallError(f"The json_schema could not be applied: {str(error)[:200]}") from None
             if fault:
                 yield f"It breaks the schema at {fault.json_path}: {fault.message[:200]}."
+
+
+def _filled(templates: list[Template], case: Case, quote: Any = str) -> Iterator[list[str]]:
+    """Each template's texts for this case. Any accepted reference will do for {{reference}}."""
+    rows = [{**case.row, "reference": reference} for reference in case.references] or [dict(case.row)]
+    for template in templates:
+        yield list(dict.fromkeys(_composed(template.fill(row, quote=quote)) for row in rows))
+
+
+def _composed(text: str) -> str:
+    # An accent can be stored in two ways that look the same.
+    return unicodedata.normalize("NFC", text)
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -1,18 +1,22 @@
 """What a prompt is for, and what kind of change was made to it."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
 from promptlab.inputs.diff import Edit, count_words, split_edits
 
 _TASK_SIGNS = {
-    "chatbot": r"customer|support|chat|conversation|assistant|friendly|polite|客服|顾客|カスタマー",
-    "RAG": r"\bcontext|retriev|\bdocuments?\b|passage|\bcit(e|ation)|\bsources?\b|knowledge base|检索|资料|文档|引用",
-    "code": r"\bcode\b|\bbugs?\b|python|javascript|\bsql\b|pull request|\bdiff\b|refactor|programm|代码",
-    "translation": r"translat|target language|翻译|翻訳",
-    "summarisation": r"summar|tl;dr|abstract|key points|摘要|总结|要約",
-    "agent": r"\btools?\b|\bagent\b|function call|\bactions?\b|工具",
+    "chatbot": r"customer|support\b|chat|conversation|assistant|friendly|polite|help ?desk"
+    r"|客服|顾客|客户|助手|カスタマー",
+    "RAG": r"\bcontext|retriev|\bdocuments?\b|passage|excerpt|\bcit(e|ation)|\bsources\b|knowledge base"
+    r"|search results|检索|资料|文档|引用|上下文",
+    "code": r"(?<!promo )(?<!discount )(?<!zip )\bcode\b|\bbugs?\b|python|javascript|\bsql\b|pull request"
+    r"|\bdiff\b|refactor|programm|代码|程序员|缺陷",
+    "translation": r"translat|target language|翻译|翻訳|译成",
+    "summarisation": r"summar|tl;dr|abstract|key points|摘要|总结|概括|要約",
+    "agent": r"\btools?\b|(?<!support )(?<!service )\bagent\b|function call|\bactions?\b|工具|调用|智能体",
 }
 # "Assistant" opens prompts of every kind, and a context alone suggests retrieval but does not prove it.
 _TASK_WEIGHTS = {
@@ -23,19 +27,28 @@ _TASK_WEIGHTS = {
     "summarisation": 3.0,
     "agent": 1.3,
 }
+# Prompts of every kind end by asking for a summary, so a sign counts for more in the opening sentence.
+_PASSING_MENTION = {"translation": 0.3, "summarisation": 0.3}
+_OPENING = re.compile(r"(you are [^.\n]*assistant[.\n])?.{20,}?([.!?]\s|[。\n]|$)|.*", re.DOTALL)
 _KIND_SIGNS = {
-    "constraint": r"\b(never|must|only|always|avoid|do not|don't|at most|at least|no more than|under \d)|不要|必须|禁止|不得",
-    "tone": r"\b(tone|friendl|warm|polite|formal|casual|empath|kind(ly|ness)?\b|apolog|courte|cheer)|语气|礼貌|友好",
+    "constraint": r"\b(never|must|only|always|avoid|do not|don['’]t|at most|at least|no more than|under \d)"
+    r"|不要|必须|禁止|不得",
+    "tone": r"\b(tone|friendl|warm|polite|formal|casual|empath|kind(ly|ness)?\b(?! of)|apolog|courte|cheer)"
+    r"|语气|礼貌|友好",
     "examples": r"\bexamples?\b|\be\.g\.|^(q|a|input|output):|例如|示例",
-    "output format": r"json|yaml|xml|markdown|bullet|\btable\b|format|heading|numbered|格式",
-    "shorter": r"brief|concis|short|succinct|terse|\b(one|single) sentence|简洁|简短|簡潔",
-    "longer": r"in detail|detailed|thorough|elaborat|step.by.step|in depth|comprehensive|longer|详细|詳し",
+    "output format": r"json|yaml|xml|markdown|bullet|\btable\b|\bformat|heading|numbered|格式",
+    "shorter": r"\bbrief|concis|\bshort(er|en)?\b|succinct|terse|\b(one|single) sentence|简洁|简短|簡潔",
+    "longer": r"in detail|detailed|thorough|elaborat|step.by.step|in depth|comprehensive|(?<!no )longer"
+    r"(?! than)|详细|詳し",
 }
 _WORD_LIMIT = re.compile(
-    r"(?:at most|under|no more than|fewer than|less than|max(?:imum)?(?: of)?|up to|within|exceed) (\d+) words"
-    r"|(\d+) words or (?:fewer|less)|不超过 ?(\d+) ?个?字|(\d+) ?字以内",
+    r"(?:at most|under|no more than|(?<!no )(?:fewer|less) than|max(?:imum)?(?: of)?|up to|within|exceed)"
+    r" (\d[\d,]*) words|(\d[\d,]*) words or (?:fewer|less)|不超过 ?(\d+) ?个?字|(\d+) ?字以内",
     re.IGNORECASE,
 )
+_PER_PART = re.compile(r"\b(per|each|every) (?!answer|reply|response)|\b(title|heading|subject)|每", re.I)
+_ASKS_JSON = re.compile(r"\b(as|in|return|output|only|valid|with) (an? )?json|[以用出回] ?json", re.I)
+_NEGATED_JSON = re.compile(r"(\b(not|never|no|avoid|instead of)\b|n['’]t|不要)[^.,;，。]*json", re.I)
 
 
 @dataclass(frozen=True)
@@ -53,26 +66,33 @@ class Change:
 
     @property
     def task(self) -> str:
-        text = f"{self.baseline}\n{self.candidate}\n{self.intent}{' context' * self.has_context}".lower()
-        scores = {
-            task: len({found[0] for found in re.finditer(signs, text)}) * _TASK_WEIGHTS[task]
-            for task, signs in _TASK_SIGNS.items()
-        }
-        return max(scores, key=scores.__getitem__) if any(scores.values()) else "other"
+        prompts = [_folded(self.baseline), _folded(self.candidate)]
+        text = f"{' '.join(prompts)} {_folded(self.intent)}{' context' * self.has_context}"
+        opening = " ".join(found[0] for prompt in prompts if (found := _OPENING.match(prompt)))
+
+        def score(task: str) -> float:
+            anywhere, early = ({m[0] for m in re.finditer(_TASK_SIGNS[task], t)} for t in (text, opening))
+            return _TASK_WEIGHTS[task] * (len(early) + len(anywhere - early) * _PASSING_MENTION.get(task, 1))
+
+        best = max(_TASK_SIGNS, key=score)
+        return best if score(best) else "other"
 
     @property
     def added(self) -> str:
-        return "\n".join(edit.added for edit in self.edits)
+        return _folded("\n".join(edit.added for edit in self.edits if not edit.moved))
 
     @property
     def removed(self) -> str:
-        return "\n".join(edit.removed for edit in self.edits)
+        return _folded("\n".join(edit.removed for edit in self.edits if not edit.moved))
 
     @property
     def word_limit(self) -> int | None:
-        """A limit on words that the edit or the intent states."""
-        found = _WORD_LIMIT.search(f"{self.added}\n{self.intent}")
-        return int(next(filter(None, found.groups()))) if found else None
+        """A limit on the words of a whole answer that the edit or the intent states."""
+        return _word_limit(f"{self.added}\n{_folded(self.intent)}")
+
+    @property
+    def asks_for_json(self) -> bool:
+        return bool(_ASKS_JSON.search(self.added)) and not _NEGATED_JSON.search(self.added)
 
     @cached_property
     def kinds(self) -> list[str]:
@@ -86,12 +106,27 @@ class Change:
     @cached_property
     def asks_for(self) -> str | None:
         """Whether the edit asks for "shorter" or "longer" answers."""
-        asked = f"{self.added}\n{self.intent}"
-        if self.word_limit or _shows("shorter", asked):
-            return "shorter"
-        if _shows("longer", asked) or _shows("shorter", self.removed):
-            return "longer"
-        return "shorter" if _shows("longer", self.removed) else None
+        old_limit, limit = _word_limit(self.removed), self.word_limit
+        if limit != old_limit:
+            return "shorter" if limit and (not old_limit or limit < old_limit) else "longer"
+        # A sentence that says "brief" both before and after its rewording asks for nothing new.
+        gain = {k: _shows(k, self.added) - _shows(k, self.removed) for k in ("shorter", "longer")}
+        for kind in gain:
+            if gain[kind] > 0 or _shows(kind, self.intent):
+                return kind
+        return "longer" if gain["shorter"] else "shorter" if gain["longer"] else None
+
+
+def _folded(text: str) -> str:
+    """Without capitals, no-break spaces and full-width letters."""
+    return unicodedata.normalize("NFKC", text).lower()
+
+
+def _word_limit(text: str) -> int | None:
+    for line in text.splitlines():
+        if (found := _WORD_LIMIT.search(line)) and not _PER_PART.search(line):
+            return int(next(filter(None, found.groups())).replace(",", ""))
+    return None
 
 
 def _shows(kind: str, text: str) -> bool:

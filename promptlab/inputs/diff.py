@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher, unified_diff
+from itertools import pairwise, zip_longest
 from typing import Literal
 
 Span = tuple[Literal["same", "removed", "added"], str]
@@ -15,6 +16,7 @@ _SENTENCE_END = re.compile(
     r"(?<=[^\W\d]{2}[.!?] )(?=[^a-z\s])|(?<=\w[\d)\"'][.!?] )(?=[A-Z])|(?<=[。！？])(?=\S)"
 )
 _MAX_CELLS = 4_000_000
+_REWORDED = 0.4
 
 
 def count_words(text: str) -> int:
@@ -54,57 +56,78 @@ def _changed_words(old: str, new: str) -> list[Span]:
 
 @dataclass(frozen=True)
 class Edit:
-    """One sentence or line that was added, removed or reworded, and the candidate without that edit."""
+    """One sentence or line that was added, removed, reworded or moved, and the candidate without that."""
 
     removed: str
     added: str
     undone: str
 
     @property
+    def moved(self) -> bool:
+        return self.removed == self.added
+
+    @property
     def text(self) -> str:
+        if self.moved:
+            return f"(moved) {self.added}"
         if self.removed and self.added:
             return f"{self.removed} → {self.added}"
         return self.added or f"(removed) {self.removed}"
 
 
 def split_edits(old: str, new: str) -> list[Edit]:
-    before, after = _sentences(old), _sentences(new)
+    after = _sentences(new)
+    changes = _changes(_sentences(old), after)
+    lifted = {was.strip(): number for number, (_, was, now) in enumerate(changes) if not now}
+    edits, moved = [], set()
+    for at, was, now in changes:
+        if not was and (origin := lifted.pop(now.strip(), None)) is not None:
+            # Undoing half of a move would blame it for a sentence that both prompts have.
+            home, was, _ = changes[origin]
+            rest, home = after[:at] + after[at + 1 :], home - (home > at)
+            undone = _joined(rest[:home], was, "", rest[home:])
+            moved.add(origin)
+        else:
+            undone = _joined(after[:at], was, now, after[at + bool(now) :])
+        edits.append(Edit(was.strip(), now.strip(), undone))
+    return [edit for number, edit in enumerate(edits) if number not in moved]
+
+
+def _changes(before: list[str], after: list[str]) -> list[tuple[int, str, str]]:
+    """Each change as its position in ``after``, the sentence that was there, and the one that is."""
     matcher = SequenceMatcher(None, [s.strip() for s in before], [s.strip() for s in after], autojunk=False)
-    edits = []
-    for tag, i, j, k, m in matcher.get_opcodes():
-        if tag == "equal":
-            continue
-        position = k
-        for was, now in _paired(before[i:j], after[k:m]):
-            undone = _joined(after[:position], was, now, after[position + bool(now) :])
-            edits.append(Edit(was.strip(), now.strip(), undone))
+    changes = []
+    for tag, i, j, position, end in matcher.get_opcodes():
+        for was, now in _paired(before[i:j], after[position:end]) if tag != "equal" else []:
+            changes.append((position, was, now))
             position += bool(now)
-    return edits
+    return changes
 
 
 def _sentences(text: str) -> list[str]:
     """Pieces that join up to the text again, each with the space that follows it."""
     lines = re.findall(r"\s*\S[^\n]*(?:\s*\n)?", text)
-    return [sentence for line in lines for sentence in _SENTENCE_END.split(line) if sentence]
+    return [sentence for line in lines for sentence in _SENTENCE_END.split(line) if sentence.strip()]
 
 
 def _paired(removed: list[str], added: list[str]) -> list[tuple[str, str]]:
-    """A sentence with its rewording; the rest alone."""
-    if not removed or not added:
-        return [(was, "") for was in removed] + [("", now) for now in added]
-    likeness, i, k = max(
-        (SequenceMatcher(None, _WORD.findall(was), _WORD.findall(now)).ratio(), -i, -k)
-        for i, was in enumerate(removed)
-        for k, now in enumerate(added)
+    """Each sentence with its rewording, the likest first; between those, in order; the rest alone."""
+    old, new = ([set(_WORD.findall(sentence.lower())) for sentence in side] for side in (removed, added))
+    alike = sorted(
+        (-likeness, i, k)
+        for i, was in enumerate(old)
+        for k, now in enumerate(new)
+        if (likeness := 2 * len(was & now) / (len(was) + len(now))) >= _REWORDED
     )
-    if likeness < 0.4 and len(removed) == len(added):
-        return list(zip(removed, added, strict=True))
-    i, k = -i, -k
-    return [
-        *_paired(removed[:i], added[:k]),
-        (removed[i], added[k]),
-        *_paired(removed[i + 1 :], added[k + 1 :]),
-    ]
+    anchors = [(-1, -1), (len(removed), len(added))]
+    for _, i, k in alike:
+        if all((i - row) * (k - column) > 0 for row, column in anchors):
+            anchors.append((i, k))
+    pairs: list[tuple[str, str]] = []
+    for (i, k), (j, m) in pairwise(sorted(anchors)):
+        pairs += zip_longest(removed[i + 1 : j], added[k + 1 : m], fillvalue="")
+        pairs += zip(removed[j : j + 1], added[m : m + 1], strict=True)
+    return pairs
 
 
 def _joined(head: list[str], was: str, now: str, tail: list[str]) -> str:

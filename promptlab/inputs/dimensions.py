@@ -1,14 +1,19 @@
 """A dimension: one quality that is graded on its own."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_serializer, model_validator
 
 from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
-from promptlab.inputs.settings import Limit
+from promptlab.inputs.settings import Limit, function_name
 
 GraderName = Literal["rule", "reference", "pairwise", "judge"]
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, int | float):
+        raise ValueError("put it in quotes. Without them, YAML reads 007 as 7, 1.10 as 1.1 and True as true.")
+    return value
 
 
 class Rule(Settings):
@@ -30,12 +35,16 @@ class Rule(Settings):
         phrases = value if isinstance(value, list) else [value]
         if not phrases or "" in phrases:
             raise ValueError("give the text to look for, or a list of texts.")
-        return phrases
+        return list(map(_text, phrases))
 
-    @field_validator("equals", mode="before")
+    @field_validator("equals", "regex", mode="before")
     @classmethod
     def _as_written(cls, value: Any) -> Any:
-        return json.dumps(value) if isinstance(value, bool) else value
+        return _text(value)
+
+    @model_serializer(mode="wrap")
+    def _function_by_name(self, serialize: Any) -> Any:
+        return serialize(self) | ({"function": function_name(self.function)} if self.function else {})
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:

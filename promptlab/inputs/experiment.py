@@ -10,24 +10,28 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath
 from promptlab.inputs.dimensions import Dimension
-from promptlab.inputs.schema import BadKey, Settings
+from promptlab.inputs.schema import NUMBER, BadKey, Versioned
 from promptlab.inputs.settings import Amount, Count, Limit, Model, Source, Thresholds
 from promptlab.inputs.text import read_text
 from promptlab.inputs.yaml_file import parse_yaml
 
-VERSION = 1
 BASELINE, CANDIDATE = "baseline", "candidate"
 HELD_BACK_SHARE = 0.4
 
+# The starts of the settings that say how to reach a model, as against how it should answer.
+_CONNECTION = (
+    *("api_version", "extra_headers", "deployment_id", "organization", "base_model", "model_id", "num_ctx"),
+    *("aws_", "vertex_", "azure_"),
+)
 
-class Experiment(Settings):
+
+class Experiment(Versioned):
     """Cases, the prompts to compare or gate, the models, and the dimensions.
 
     Load one with ``Experiment.load(path)``, or pass the file's keys as arguments. From Python,
     ``cases`` may be a DataFrame or a list of dicts, and a side may be a function.
     """
 
-    version: int = VERSION
     cases: Any
     columns: dict[str, str | None] = Field(default_factory=dict)
     baseline: Source | None = None
@@ -42,7 +46,7 @@ class Experiment(Settings):
     max_cost: Amount | None = None
     max_calls: Limit | None = None
     labels: Path | None = None
-    held_back: Annotated[float, Field(ge=0, lt=1)] = 0
+    held_back: Annotated[float, NUMBER, Field(ge=0, lt=1)] = 0
     baseline_run: Path | None = None
     thresholds: Thresholds = Field(default_factory=Thresholds)
     judge_prompt: Source | None = None
@@ -50,17 +54,18 @@ class Experiment(Settings):
     _path: Path | None = PrivateAttr(None)
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
-    @field_validator("version")
+    @field_validator("cases")
     @classmethod
-    def _readable(cls, version: int) -> int:
-        if version != VERSION:
-            raise ValueError(f"this promptlab reads version {VERSION}. Upgrade promptlab.")
-        return version
+    def _some_cases(cls, cases: Any) -> Any:
+        if isinstance(cases, int | float) or (isinstance(cases, str) and not cases.strip()):
+            raise ValueError("name the file of cases, such as cases.csv.")
+        return cases
 
     @field_validator("held_back", mode="before")
     @classmethod
     def _usual_share(cls, share: Any) -> Any:
-        return HELD_BACK_SHARE if share is True else share
+        flags = {"true": HELD_BACK_SHARE, "yes": HELD_BACK_SHARE, "false": 0, "no": 0}
+        return flags.get(str(share).lower(), share)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -121,16 +126,7 @@ class Experiment(Settings):
         if self.judge:
             return self.judge
         # Settings such as tools or a short max_tokens suit the answers, not a verdict.
-        connection = (
-            "api_version",
-            "extra_headers",
-            "deployment_id",
-            "organization",
-            "aws_",
-            "vertex_",
-            "azure_",
-        )
-        own = {key for key in self.model.settings if not key.startswith(connection)}
+        own = {key for key in self.model.settings if not key.startswith(_CONNECTION)}
         return Model(**self.model.model_dump(exclude=own))
 
     @property
@@ -143,6 +139,11 @@ class Experiment(Settings):
 
 
 ExperimentLike = Experiment | StrPath
+
+
+def names_experiment(source: StrPath) -> bool:
+    """Whether this is the path of an experiment file, as against a run's path or a prompt's text."""
+    return "\n" not in str(source) and str(source).lower().endswith((".yaml", ".yml"))
 
 
 def as_experiment(experiment: ExperimentLike) -> Experiment:

@@ -12,10 +12,12 @@ from typing import Any
 import pandas as pd
 
 from promptlab.errors import PromptlabError, did_you_mean, listing
+from promptlab.inputs.prompts import as_read
 from promptlab.inputs.tables import find_column
 from promptlab.redaction import redact_error
 
 _WHOLE_CASE = ("case", "row")
+_NOT_AN_ANSWER = (*_WHOLE_CASE, "input", "question", "reference", "expected", "context")
 _imported: set[str] = set()
 _importing = threading.Lock()
 
@@ -40,8 +42,8 @@ class Importer:
             except (Exception, SystemExit) as error:
                 cause = redact_error(f"{type(error).__name__}: {error}")
                 raise PromptlabError(
-                    f'{owner}: cannot import "{module}" ({cause}). It must be installed or beside the experiment '
-                    "file, and run without errors."
+                    f'{owner}: cannot import "{module}" ({cause}). It must be installed or beside '
+                    "the experiment file, and run without errors."
                 ) from error
         found = self._modules[module]
         for step in name.split("."):
@@ -93,10 +95,14 @@ class Binding:
         except ValueError:
             parameters = [inspect.Parameter("subject", inspect.Parameter.VAR_POSITIONAL)]
         if not parameters:
-            raise PromptlabError(
-                f"{owner}: the function takes no arguments. Give it one, for the {'answer' if checks else 'input'}."
-            )
+            subject = "answer" if checks else "input"
+            raise PromptlabError(f"{owner}: the function takes no arguments. Give it one, for the {subject}.")
         first, *others = parameters
+        if checks and first.name in _NOT_AN_ANSWER:
+            raise PromptlabError(
+                f'{owner}: the first parameter gets the answer, but is called "{first.name}". '
+                f"Write it as (answer, {first.name})."
+            )
         self._first = None if checks else self._source(first.name, cases)
         self._first_keyword = first.name if first.kind is first.KEYWORD_ONLY else None
         self._named: dict[str, str] = {}
@@ -107,13 +113,15 @@ class Binding:
                 self._named[parameter.name] = source
             elif parameter.default is parameter.empty:
                 raise PromptlabError(
-                    f'{owner}: no column fills the parameter "{parameter.name}". Give it a default, or name it '
-                    f'"case" or one of {listing(cases.columns)}.'
+                    f'{owner}: no column fills the parameter "{parameter.name}". Give it a default, '
+                    f'or name it "case" or one of {listing(cases.columns)}.'
                 )
 
     @staticmethod
     def _source(name: str, cases: pd.DataFrame) -> str | None:
-        return "*" if name in _WHOLE_CASE else find_column(cases, name)
+        if name in _WHOLE_CASE:
+            return "*"
+        return (column := find_column(cases, name)) and as_read(cases, column)
 
     def __call__(self, subject: Any, row: Mapping[str, Any]) -> Any:
         # An agent that appends to its messages must not change what the other side is asked.

@@ -3,20 +3,19 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 import click
 
+from promptlab.errors import PromptlabError
 from promptlab.files import StrPath
 from promptlab.inputs.dimensions import Dimension
-from promptlab.inputs.editing import write_yaml
-from promptlab.inputs.schema import Settings
+from promptlab.inputs.editing import rewrite
+from promptlab.inputs.schema import Versioned
 from promptlab.inputs.text import read_text
 from promptlab.inputs.yaml_file import parse_yaml
 
 
-class _Library(Settings):
-    version: Literal[1] = 1
+class _Library(Versioned):
     dimensions: tuple[Dimension, ...] = ()
 
 
@@ -39,10 +38,11 @@ def saved_dimensions(path: StrPath | None = None) -> list[Dimension]:
 def save_dimensions(dimensions: Iterable[Dimension], path: StrPath | None = None) -> Path:
     """Add dimensions to a library file. One with the same id is replaced."""
     file = Path(path or library_path())
-    kept = {
-        dimension.id: dimension
-        for dimension in [*(saved_dimensions(file) if file.exists() else []), *dimensions]
-    }
-    entries = [dimension.model_copy(update={"why": ""}).written() for dimension in kept.values()]
-    write_yaml(file, {"version": 1, "dimensions": entries})
+    kept = {dimension.id: dimension for dimension in (saved_dimensions(file) if file.exists() else [])}
+    for dimension in dimensions:
+        if dimension.rule and callable(dimension.rule.function):
+            raise PromptlabError(f'To save "{dimension.id}", name its function as "module:name".')
+        kept[dimension.id] = dimension.model_copy(update={"why": ""})
+    changes = {"version": _Library.VERSION, "dimensions": list(kept.values())}
+    rewrite(file, read_text(file) if file.exists() else "", changes, lambda d: _Library.parse(d, str(file)))
     return file

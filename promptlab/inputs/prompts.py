@@ -52,6 +52,11 @@ def placeholders(text: str) -> list[str]:
     return list(dict.fromkeys(n for found in _BRACES.findall(text) if _NAME.fullmatch(n := found.strip())))
 
 
+def as_read(cases: pd.DataFrame, column: str) -> str:
+    """The input's or the context's own column stands for the role, which has its lists parsed."""
+    return next((role for role in ("input", "context") if cases.attrs["roles"].get(role) == column), column)
+
+
 class Template:
     """Text with ``{{column}}`` placeholders, checked against every case before any is filled."""
 
@@ -64,15 +69,12 @@ class Template:
                     f'{cases.attrs["source"]}: no "{name}" column, which {owner} needs. Add it or remove the '
                     f"placeholder. The columns are {listing(cases.columns)}."
                 )
-        roles = {
-            column: role for role, column in cases.attrs["roles"].items() if role in ("input", "context")
-        }
-        self.columns = {name: roles.get(column, column) for name, column in found.items() if column}
+        self.columns = {name: as_read(cases, column) for name, column in found.items() if column}
         for name, column in self.columns.items():
             if (absent := cases[column].isna()).any():
                 raise PromptlabError(
-                    f'{place(cases, absent.idxmax())}: no "{name}" field, which {owner} needs. Add it or remove '
-                    "the placeholder."
+                    f'{place(cases, absent.idxmax())}: no "{name}" field, which {owner} needs. '
+                    "Add it or remove the placeholder."
                 )
 
     def places(self, column: str) -> bool:

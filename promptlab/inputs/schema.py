@@ -1,7 +1,8 @@
 """The base of every settings class, and validation errors in the user's terms."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, get_args
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic._internal._model_construction import ModelMetaclass
@@ -10,21 +11,27 @@ from pydantic_core import ErrorDetails
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.redaction import redact_error
 
+_COMMA_IN_NUMBER = "Write decimals with a point, as in 0.5, and no thousands separator."
 
-def _not_a_flag(value: Any) -> Any:
+
+def _plain_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("this should be a number, not true or false.")
+    if isinstance(value, str) and re.fullmatch(r"[-+\d.]*,[\d.,]+", value.strip()):
+        raise ValueError(f'"{value}" has a comma. {_COMMA_IN_NUMBER}')
     return value
 
 
-NUMBER = BeforeValidator(_not_a_flag)
+NUMBER = BeforeValidator(_plain_number)
 
 
 class _Checked(ModelMetaclass):
     # Only a direct call passes here, so errors in nested settings keep their whole path.
     def __call__(cls, *args: Any, **fields: Any) -> Any:
+        if args:
+            raise PromptlabError(f"{cls.__name__} takes named keys. Read a file with Experiment.load(path).")
         try:
-            return super().__call__(*args, **fields)
+            return super().__call__(**fields)
         except ValidationError as error:
             raise explain(error, cls.__name__, fields) from None
 
@@ -46,7 +53,9 @@ class Settings(BaseModel, metaclass=_Checked):
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             return data
-        for key in data:
+        for key, value in data.items():
+            if value is None:
+                _check_not_split(str(key))
             cls.check_key(str(key))
         # A key with nothing after it, as in "intent:", means the default.
         return {key: value for key, value in data.items() if value is not None}
@@ -58,7 +67,8 @@ class Settings(BaseModel, metaclass=_Checked):
     @classmethod
     def check_key(cls, key: str) -> None:
         if key not in cls.key_names():
-            raise BadKey(key, f"unknown key. {did_you_mean(key, cls.key_names())}")
+            cause = "keys are lower case" if key.lower() in cls.key_names() else "unknown key"
+            raise BadKey(key, f"{cause}. {did_you_mean(key, cls.key_names())}")
 
     @classmethod
     def parse(cls, data: Any, name: str) -> Self:
@@ -73,12 +83,35 @@ class Settings(BaseModel, metaclass=_Checked):
         return self.model_dump(by_alias=True, exclude_defaults=True)
 
 
+class Versioned(Settings):
+    """The settings of a whole file."""
+
+    VERSION: ClassVar[int] = 1
+    version: int = VERSION
+
+    # It runs before the check of the keys, since a newer file may have keys that are new too.
+    @model_validator(mode="before")
+    @classmethod
+    def _readable(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and str(data.get("version") or cls.VERSION) != str(cls.VERSION):
+            raise BadKey("version", f"this promptlab reads version {cls.VERSION}. Upgrade promptlab.")
+        return data
+
+
 class BadKey(ValueError):
     """A fault of one key, which the message can then point to."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
         self.key = key
+
+
+def _check_not_split(key: str) -> None:
+    """Between braces a comma ends a value, and YAML takes the rest for a key with no value."""
+    if key.isdigit():
+        raise BadKey(key, f"a comma has split a number. {_COMMA_IN_NUMBER}")
+    if not key.isidentifier():
+        raise BadKey(key, "a comma has split a text, or a colon lacks its space. Put text in quotes.")
 
 
 def plain(data: Any) -> Any:
@@ -104,9 +137,9 @@ def explain(error: ValidationError, name: str, data: Any) -> PromptlabError:
 
 def one_of(value: Any, choices: Any, what: str) -> Any:
     """Check a value against a Literal type, offering the nearest choice."""
-    if value not in get_args(choices):
-        raise ValueError(f'no {what} is called "{value}". {did_you_mean(str(value), get_args(choices))}')
-    return value
+    if (name := str(value).strip().lower()) not in get_args(choices):
+        raise ValueError(f'no {what} is called "{value}". {did_you_mean(name, get_args(choices))}')
+    return name
 
 
 def _problem(error: ErrorDetails) -> str:
@@ -114,6 +147,8 @@ def _problem(error: ErrorDetails) -> str:
         return "this key is needed. Add it."
     if error["type"] in ("model_type", "dict_type"):
         return "this needs keys and values, as in {key: value}."
+    if error["type"] in ("list_type", "tuple_type"):
+        return 'this needs a list. Start each item with "- ".'
     return f"{error['msg'].replace('Input should', 'this should')}, not {str(error['input'])[:60]!r}."
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -20,18 +21,31 @@ Count = Annotated[int, NUMBER, Field(gt=0)]
 
 # Listed here, so that a typo is caught without the seconds that importing litellm takes.
 _LITELLM_SETTINGS = """
-    temperature top_p top_k min_p seed stop max_tokens max_completion_tokens presence_penalty frequency_penalty
-    repetition_penalty logit_bias logprobs top_logprobs response_format tools tool_choice parallel_tool_calls
-    functions function_call reasoning_effort thinking verbosity user safety_identifier safety_settings
-    service_tier store metadata prediction modalities prompt_cache_key prompt_cache_retention web_search_options
-    api_version deployment_id organization base_model model_id num_ctx keep_alive extra_body extra_headers
-    drop_params allowed_openai_params cache_control_injection_points
+    stop logit_bias logprobs response_format tools tool_choice parallel_tool_calls functions function_call
+    reasoning_effort thinking verbosity user safety_identifier safety_settings service_tier store metadata
+    prediction modalities prompt_cache_key prompt_cache_retention web_search_options api_version
+    deployment_id organization base_model model_id keep_alive extra_body extra_headers drop_params
+    allowed_openai_params cache_control_injection_points
 """.split()  # noqa: SIM905
+_NUMERIC_SETTINGS = """
+    temperature top_p top_k min_p seed max_tokens max_completion_tokens presence_penalty frequency_penalty
+    repetition_penalty top_logprobs num_ctx
+""".split()  # noqa: SIM905
+_LITELLM_SETTINGS += _NUMERIC_SETTINGS
 _PROVIDER_PREFIXES = ("aws_", "vertex_", "azure_")
 _SECRET_KEY = re.compile(
     r"api[-_]?key|[-_]key(_id)?$|secret|password|credentials|[-_]token$|auth|cookie", re.I
 )
+_SECRET_INSIDE = re.compile(r'(api[-_]?key|secret|password|authorization|access[-_]?token)": "', re.I)
+_NO_KEYS = "keys never go in a file. Put it in an environment variable and name that in api_key_env."
 _SOURCE_FORMS = '{file: prompts/v1.md}, {text: ...}, {column: answer} or {function: "app:answer"}'
+
+
+def function_name(function: Any) -> str:
+    """Never its repr, which for a partial or an object may show a key."""
+    if isinstance(function, str):
+        return function
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
 
 
 class Source(Settings):
@@ -63,7 +77,7 @@ class Source(Settings):
 
     def __str__(self) -> str:
         if self.function is not None:
-            return f"function {getattr(self.function, '__name__', self.function)}"
+            return f"function {function_name(self.function)}"
         return (
             self.file.as_posix() if self.file else f"column {self.column}" if self.column else "prompt text"
         )
@@ -87,17 +101,23 @@ class Model(Settings):
     @model_validator(mode="before")
     @classmethod
     def _shorthand(cls, data: Any) -> Any:
-        return {"name": data} if isinstance(data, str) else data
+        if not isinstance(data, Mapping):
+            return {"name": data} if isinstance(data, str) else data
+        return {k: _number(k, v) if k in _NUMERIC_SETTINGS and v is not None else v for k, v in data.items()}
+
+    @field_validator("name")
+    @classmethod
+    def _own_names(cls, name: str) -> str:
+        return re.sub("^local$|^openai/", lambda found: found[0].lower(), name.strip(), flags=re.I)
 
     @classmethod
     def check_key(cls, key: str) -> None:
         if key in cls.key_names() or key in _LITELLM_SETTINGS:
             return
+        if key.lower() in cls.key_names() + _LITELLM_SETTINGS:
+            raise BadKey(key, f'keys are lower case. Write "{key.lower()}".')
         if _SECRET_KEY.search(key):
-            raise BadKey(
-                key,
-                "keys never go in a file. Put it in an environment variable and name that in api_key_env.",
-            )
+            raise BadKey(key, _NO_KEYS)
         if not key.startswith(_PROVIDER_PREFIXES):
             hint = (
                 'Did you mean "api_base"?'
@@ -136,9 +156,12 @@ class Model(Settings):
                 "extra_headers", "give names and values, and no key: name its variable in api_key_env."
             )
         try:
-            json.dumps(self.settings)
-        except TypeError as error:
+            json.dumps(self.settings, allow_nan=False)
+        except (TypeError, ValueError) as error:
             raise ValueError(f"settings must be plain JSON values: {error}.") from error
+        for key in ("extra_body", "metadata"):
+            if _SECRET_INSIDE.search(json.dumps(self.settings.get(key))):
+                raise BadKey(key, _NO_KEYS)
         return self
 
     @property
@@ -152,6 +175,15 @@ class Model(Settings):
     @property
     def self_hosted(self) -> bool:
         return self.name.startswith("openai/") and self.api_base is not None
+
+
+def _number(key: str, value: Any) -> Any:
+    # Providers refuse "0.5" in quotes, or worse, ignore it.
+    with suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise BadKey(key, f'"{value}" is not a number. Write one such as 0.5, with no comma.')
+    return value
 
 
 class Thresholds(Settings):

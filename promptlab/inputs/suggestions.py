@@ -77,9 +77,7 @@ def ranked_dimensions(change: Change, columns: Collection[str]) -> list[Dimensio
         description, rule = _TEMPLATES[name][0], None
         if name == "conciseness" and change.word_limit:
             description, rule = f"At most {change.word_limit} words.", Rule(max_words=change.word_limit)
-        elif name == "output_format" and re.search(
-            r"\b(as|in|return|only|valid|with) (a )?json", change.added, re.I
-        ):
+        elif name == "output_format" and change.asks_for_json:
             description, rule = "Is valid JSON.", Rule(json=True)
         dimension = Dimension(id=name, description=description, rule=rule, why=why)
         ranked.setdefault(name, with_grader(dimension, columns))

@@ -14,7 +14,7 @@ from promptlab.stats.verdicts import too_many_missing
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Blame(Presentable):
-    """``edits`` has a row for each, most harmful first: the candidate with it against the candidate without."""
+    """``edits`` has a row for each, most harmful first: the candidate with it against that without it."""
 
     dimension: str
     edits: pd.DataFrame
@@ -43,16 +43,14 @@ class Blame(Presentable):
     @property
     def conclusion(self) -> str:
         if len(self.culprits):
-            more = (
-                f" So {'does' if len(self.culprits) == 2 else 'do'} {count(len(self.culprits) - 1, 'other')}."
-                * (len(self.culprits) > 1)
-            )
+            others = len(self.culprits) - 1
+            more = f" So {'does' if others == 1 else 'do'} {count(others, 'other')}." if others else ""
             return f"This edit harms {self.dimension}: “{self.culprits['text'].iloc[0]}”{more}"
         if self.calls_failed:
             return self.outage
         return (
-            f"No single edit explains a loss on {self.dimension}. The edits may harm only together, or the effect "
-            "may be too small for this many cases."
+            f"No single edit explains a loss on {self.dimension}. The edits may harm only together, or "
+            "the effect may be too small for this many cases."
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,7 +88,8 @@ class Blame(Presentable):
             Table(["Edit", "Verdict", "Preference", "95% interval"], rows),
             Plots([chart]),
             Text(
-                f"Below 50%, the candidate is better off without the edit. The intervals allow for testing {count(len(rows), 'edit')}.",
+                f"Below 50%, the candidate is better off without the edit. "
+                f"The intervals allow for testing {count(len(rows), 'edit')}.",
                 "quiet",
             ),
             *([] if self.suggestion is None else [Quote("The candidate without it", self.suggestion)]),

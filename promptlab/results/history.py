@@ -1,5 +1,6 @@
 """An experiment's saved runs, oldest first."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 from promptlab.errors import PromptlabError
 from promptlab.frames import Frame
 from promptlab.inputs.diff import split_edits
-from promptlab.report.page import Badge, Block, Table, Text, percent
+from promptlab.report.page import Badge, Block, Table, Text, count, percent
 from promptlab.results.about import About
 from promptlab.results.base import Presentable
 from promptlab.spend import Spend
@@ -45,16 +46,16 @@ class Attempt:
                 if self.result[key] is not None
             ]
             return ", ".join(figures)
-        entries = self.result["by_dimension"].items()
         return "; ".join(
-            f"{name} {percent(e['preference'] or 0)} {e['verdict'].lower()}" for name, e in entries
+            f"{name} {'–' if e['preference'] is None else percent(e['preference'])} {e['verdict'].lower()}"
+            for name, e in self.result["by_dimension"].items()
         )
 
     @property
     def change(self) -> str:
         old, new = self.prompts
         if old is None or new is None:
-            return self.about.sources.get("candidate", "")
+            return self.about.sources.get(self.result.get("candidate", "candidate"), "")
         edits = " · ".join(edit.text for edit in split_edits(old, new)) or "none"
         return edits if len(edits) <= 160 else f"{edits[:160]}…"
 
@@ -64,13 +65,13 @@ class History(Presentable):
 
     title = "History"
 
-    def __init__(self, attempts: list[Attempt]) -> None:
-        self.attempts = attempts
+    def __init__(self, attempts: list[Attempt], unreadable: Sequence[Path] = ()) -> None:
+        self.attempts, self.unreadable = attempts, unreadable
 
     def __len__(self) -> int:
         return len(self.attempts)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Attempt]:
         return iter(self.attempts)
 
     def __getitem__(self, number: int) -> Attempt:
@@ -100,13 +101,17 @@ class History(Presentable):
         )
 
     def blocks(self, *, full: bool) -> list[Block]:
-        rows: list[list[str | Badge]] = [
-            [str(a.number), Badge(a.result["decision"]), a.change, a.findings + (f" ({a.about.part} cases)" if a.about.part != "all" else ""),
-             str(Spend(**a.about.spend)), a.about.when]
-            for a in reversed(self.attempts)
-        ]  # fmt: skip
-        return [
-            Table(["Run", "Decision", "Change", "Findings", "Cost", "Time"], rows)
-            if rows
-            else Text("There is no run yet.", "quiet")
-        ]
+        header = ["Run", "Decision", "Change", "Findings", "Cost", "Time"]
+        rows = [_row(attempt) for attempt in reversed(self.attempts)]
+        blocks: list[Block] = [Table(header, rows) if rows else Text("There is no run yet.", "quiet")]
+        if self.unreadable:
+            lost = f"Left out, as damaged or saved by a newer promptlab: {count(len(self.unreadable), 'run')}"
+            blocks.append(Text(f"{lost}, such as {self.unreadable[-1]}.", "warning"))
+        return blocks
+
+
+def _row(attempt: Attempt) -> list[str | Badge]:
+    about = attempt.about
+    findings = attempt.findings + (f" ({about.part} cases)" if about.part != "all" else "")
+    decision, cost = Badge(attempt.result["decision"]), str(Spend(**about.spend))
+    return [str(attempt.number), decision, attempt.change, findings, cost, about.when]

@@ -65,7 +65,7 @@ class Dimensions(Presentable, list[Dimension]):
 
 @dataclass(frozen=True, repr=False)
 class Plan(Presentable):
-    """What a run would take. ``steps`` has a row for answering and one for judging; a null cost is unknown."""
+    """What a run would take. ``steps`` has a row each for answering and judging; a null cost is unknown."""
 
     steps: pd.DataFrame
     n_cases: int
@@ -111,13 +111,10 @@ class Plan(Presentable):
             if self.cost
             else "at no cost"
         )
-        rows = [
-            [r["step"], r["model"], f"{r['calls']:,}", f"{r['cached_calls']:,}", f"{r['input_tokens']:,} / {r['output_tokens']:,}",
-             "unknown" if pd.isna(r["cost"]) else dollars(r["cost"])]
-            for r in self.steps.to_dict("records")
-        ]  # fmt: skip
+        rows = [_step_row(row) for row in self.steps.to_dict("records")]
         reach = (
-            f"can reliably detect a preference of {percent(self.detectable_preference)} or more (50% is no difference)"
+            f"can reliably detect a preference of {percent(self.detectable_preference)} or more "
+            "(50% is no difference)"
             if self.detectable_preference < 1
             else "cannot reliably detect any difference"
         )
@@ -136,6 +133,12 @@ class Plan(Presentable):
             *(Text(note, "warning") for note in self.notes),
             *(self.requests() if full else []),
         ]
+
+
+def _step_row(step: dict[Any, Any]) -> list[str]:
+    tokens = f"{step['input_tokens']:,} / {step['output_tokens']:,}"
+    price = "unknown" if pd.isna(step["cost"]) else dollars(step["cost"])
+    return [step["step"], step["model"], f"{step['calls']:,}", f"{step['cached_calls']:,}", tokens, price]
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,5 +1,6 @@
 """Runs as JSON Lines: a header, and then one line for each row of each frame."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from promptlab.inputs.settings import Thresholds
 from promptlab.inputs.text import read_text
 from promptlab.results.about import About
 from promptlab.results.comparison import Comparison
+from promptlab.results.history import Attempt
 from promptlab.results.regression import RegressionRun
 
 VERSION = 1
 COMPARISON, GATE = "promptlab-comparison", "promptlab-gate"
 
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _COMPARISON_FIELDS = ("candidate", "baseline", "candidates", "n_resamples", "seed")
 
 
@@ -71,16 +74,29 @@ def _save(
 
 
 def _line(value: dict[str, Any]) -> str:
-    options = orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
-    return orjson.dumps(value, default=as_text, option=options).decode()
+    options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_PASSTHROUGH_DATETIME
+    try:
+        return orjson.dumps(value, default=as_text, option=options).decode() + "\n"
+    except orjson.JSONEncodeError:
+        # orjson refuses integers beyond 64 bits and halves of surrogate pairs.
+        return json.dumps(_without_nan(value), default=as_text, ensure_ascii=False) + "\n"
 
 
-def read_header(path: Path) -> dict[str, Any] | None:
-    """The first line of a run that we saved ourselves, or None if it is damaged."""
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    return None if isinstance(value, float) and value != value else value
+
+
+def read_attempt(path: Path, number: int) -> Attempt | None:
+    """A run as its first line tells it, or None if it is damaged or from a newer release."""
     try:
         with path.open("rb") as file:
-            return dict(orjson.loads(file.readline()))
-    except (OSError, ValueError, TypeError):
+            header = json.loads(file.readline())
+        if header["version"] > VERSION or "decision" not in header["result"]:
+            return None
+        return Attempt(number, path, About(**header["about"]), header["result"], header.get("content", ""))
+    except (OSError, *_DAMAGE):
         return None
 
 
@@ -89,24 +105,31 @@ def read_run(path: StrPath) -> Comparison | RegressionRun:
     lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     number = 1
     try:
-        header = orjson.loads(lines[0][1])
+        header = json.loads(lines[0][1])
         if header["version"] > VERSION:
             raise PromptlabError(f"{path} was saved by a newer promptlab. Upgrade promptlab.")
         rows: dict[str, list[Any]] = {name: [] for name in header["rows"]}
         for number, line in lines[1:]:  # noqa: B007
-            ((name, row),) = orjson.loads(line).items()
+            ((name, row),) = json.loads(line).items()
             rows[name].append(row)
         if {name: len(found) for name, found in rows.items()} != header["rows"]:
             raise PromptlabError(
                 f"{path}: rows have been lost or added since it was saved. Restore it, or run again."
             )
+        number = 0
+        run: Comparison | RegressionRun
         if header["format"] == GATE:
-            return replace(_gate(header, rows), path=path)
-        return _comparison(header, rows).saved_at(path)
-    except (ValueError, LookupError, TypeError, AttributeError):
+            run = replace(_gate(header, rows), path=path)
+        else:
+            run = _comparison(header, rows).saved_at(path)
+        # A missing field would otherwise show only when someone asks for the verdict.
+        run.to_dict()
+        return run
+    except _DAMAGE:
+        where = f"{path} line {number}" if number else path
         raise PromptlabError(
-            f"{path} line {number}: not part of a run that promptlab saved. Name a file from .promptlab/runs or "
-            "from `promptlab gate --save`; if it was edited or merged, restore it."
+            f"{where}: not part of a run that promptlab saved. Name a file from .promptlab/runs or from "
+            "`promptlab gate --save`; if it was edited or merged, restore it."
         ) from None
 
 
@@ -115,6 +138,12 @@ def _comparison(header: dict[str, Any], rows: dict[str, list[Any]]) -> Compariso
         name: Frame(found, dtype=object if name in ("cases", "labels") else None)
         for name, found in rows.items()
     }
+    for name in frames.keys() & {"cases", "labels"}:
+        frames[name].attrs = {
+            "source": f"the saved {name}",
+            "unit": "row",
+            "roles": header["about"]["columns"],
+        }
     frames["judgments"] = frames["judgments"].astype(dict.fromkeys(["score", "a_pass", "b_pass"], float))
     fields: dict[str, Any] = {name: header[name] for name in _COMPARISON_FIELDS} | {
         "candidates": tuple(header["candidates"])

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from promptlab.errors import PromptlabError, did_you_mean
-from promptlab.inputs.cases import as_text
 from promptlab.inputs.functions import Binding
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.settings import Source
 from promptlab.inputs.tables import find_column
-from promptlab.models.loop import call_user
+from promptlab.models.loop import call_user, in_thread
 from promptlab.models.request import TIMEOUT, CallError, Reply, Request
 from promptlab.models.responses import answer_text
 from promptlab.models.session import Session
@@ -50,12 +51,19 @@ class Answerer:
         self.outputs: dict[tuple[str, int], Output] = {}
         prompt = study.prompts[name] if source is None else source.text
         source = source or study.experiment.sources[name]
+        if source.file and not (prompt or "").strip():
+            raise PromptlabError(
+                f'{source.file}: the {name} prompt is empty. Write it, or use {{text: ""}} for no prompt.'
+            )
         self._template = None if prompt is None else Template(prompt, study.frame, f"the {name} prompt")
-        self._column = source.column and find_column(study.frame, source.column)
+        # A column of answers that has a role's name, such as "reference", was renamed when it was read.
+        self._column = source.column and (
+            find_column(study.frame, f"original_{source.column}") or find_column(study.frame, source.column)
+        )
         if source.column is not None and not self._column:
             raise PromptlabError(
-                f'{study.frame.attrs["source"]}: no "{source.column}" column, which holds the {name}\'s answers. '
-                f"{did_you_mean(source.column, study.frame.columns)}"
+                f'{study.frame.attrs["source"]}: no "{source.column}" column, which holds the '
+                f"{name}'s answers. {did_you_mean(source.column, study.frame.columns)}"
             )
         owner = f"{study.experiment.name}, {name}"
         self._function = source.function and Binding(
@@ -91,16 +99,33 @@ class Answerer:
             started, limit = time.monotonic(), self._model.timeout or 5 * TIMEOUT
             try:
                 async with asyncio.timeout(limit) as deadline:
-                    value = await call_user(self._function, case.row["input"], case.row)
-                return Reply(answer_text(value), latency=time.monotonic() - started)
+                    text = await _returned_text(await call_user(self._function, case.row["input"], case.row))
+                return Reply(text, latency=time.monotonic() - started)
             except Exception as error:
                 if deadline.expired():
                     raise CallError(
-                        f"The function did not return within {limit:g} s. If it is slow, raise the model's `timeout`."
+                        f"The function did not return within {limit:g} s. Raise the model's `timeout`."
                     ) from None
-                raise CallError(
-                    redact_error(f"The function raised {type(error).__name__}: {as_text(str(error))[:500]}")
-                ) from None
+                # Cut only after redacting, since half of a key is not recognised.
+                said = redact_error(str(error))[:500]
+                raise CallError(f"The function raised {type(error).__name__}: {said}") from None
+
+
+async def _returned_text(value: Any) -> str:
+    if isinstance(value, AsyncIterator | Iterator):
+        pieces = (
+            [p async for p in value] if isinstance(value, AsyncIterator) else await in_thread(list, value)
+        )
+        if not all(isinstance(piece, str | None) for piece in pieces):
+            raise TypeError("its stream holds more than text. Yield each piece's text.")
+        return "".join(filter(None, pieces))
+    if choices := value.get("choices") if isinstance(value, dict) else getattr(value, "choices", None):
+        # A whole completion has an id and a time, which would make every answer differ.
+        first = choices[0] if isinstance(choices, list) else None
+        value = first.get("message", value) if isinstance(first, dict) else getattr(first, "message", value)
+    if (text := answer_text(value)) == object.__repr__(value):
+        raise TypeError(f"it returned a {type(value).__name__}. Return text, or data that JSON can hold.")
+    return text
 
 
 def truncation_notes(answerers: list[Answerer]) -> list[str]:

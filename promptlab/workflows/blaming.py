@@ -45,7 +45,8 @@ def blame(
     judgments, rows = trial.judgments(), []
     for edit, contest in zip(edits, trial.contests, strict=True):
         outcomes = case_outcomes(judgments, contest.candidate.name, contest.baseline.name)
-        method = Method(contest.grader.margin, contest.grader.dimension.required, alpha=ALPHA / len(edits))
+        # Not `required`: one answer that fails by chance would accuse every edit at once.
+        method = Method(contest.grader.margin, alpha=ALPHA / len(edits))
         rows.append(
             {
                 "text": edit.text,

@@ -6,7 +6,7 @@ from typing import Any
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import digest
 from promptlab.graders import keyless, tailoring
-from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike
+from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, names_experiment
 from promptlab.inputs.suggestions import MOST, ranked_dimensions, with_grader
 from promptlab.models import loop
 from promptlab.models.loop import Monitor
@@ -22,8 +22,8 @@ from promptlab.workflows.trial import Contest, Trial, instructions, outputs_fram
 
 
 def diff_prompts(baseline: ExperimentLike, candidate: str | None = None, intent: str = "") -> PromptDiff:
-    """Step 1, from an experiment or from the texts of two prompts."""
-    if candidate is not None and isinstance(baseline, str):
+    """Step 1, from the texts of two prompts, or from an experiment and, if it has several, a candidate."""
+    if candidate is not None and isinstance(baseline, str) and not names_experiment(baseline):
         return PromptDiff(baseline, candidate, intent)
     return Study(baseline).diff(candidate)
 
@@ -31,14 +31,17 @@ def diff_prompts(baseline: ExperimentLike, candidate: str | None = None, intent:
 def suggest_dimensions(
     source: ExperimentLike | PromptDiff, candidate: str | None = None, *, tailor: bool = False
 ) -> Dimensions:
-    """Step 2, from an experiment, a diff or two prompts. With ``tailor``, the experiment's judge rewords them."""
-    if isinstance(source, str) and candidate is not None:
+    """Step 2, from an experiment, a diff or two prompts. With ``tailor``, the judge rewords them."""
+    if isinstance(source, str) and candidate is not None and not names_experiment(source):
         source = PromptDiff(source, candidate)
     if isinstance(source, PromptDiff):
         if tailor:
             raise PromptlabError("Tailoring needs a judge. Pass the experiment.")
         return Dimensions(ranked_dimensions(source, ["context"] if source.has_context else [])[:MOST])
     study = Study(source)
+    if candidate is not None:
+        only = study.experiment.rivals[study.candidate(candidate)]
+        study = Study(study.experiment.replace(candidate=only, candidates={}))
     if not tailor:
         return study.suggested()
     if study.judge.local:
@@ -55,7 +58,7 @@ def suggest_dimensions(
 
 
 def choose_graders(experiment: ExperimentLike) -> Dimensions:
-    """Step 3: the dimensions that a run would use, each with its grader, checked against the cases and the judge."""
+    """Step 3: a run's dimensions, each with its grader, checked against the cases and the judge."""
     study = Study(experiment)
     return Dimensions(
         (grader.dimension.model_copy(update={"why": ""}) for grader in study.graders()), study.dimensions.note
@@ -63,10 +66,11 @@ def choose_graders(experiment: ExperimentLike) -> Dimensions:
 
 
 def plan(experiment: ExperimentLike, *, confirm: bool = False, refresh: bool = False) -> Plan:
-    """The calls, tokens and price of ``compare``, and the smallest effect that it can detect. It makes no call."""
+    """The calls, tokens and price of ``compare``, and the smallest effect it can detect. No call is made."""
     study = Study(experiment)
     part = choose_part(study, confirm=confirm)
-    return rehearse(study, _trial(study, part, refresh), [part.note])
+    trial, _ = _trial(study, part, refresh), study.labels()
+    return rehearse(study, trial, [part.note])
 
 
 def compare(

@@ -1,4 +1,4 @@
-"""Cases kept back from iteration, so that the chosen prompt can be confirmed on ones that it was not fitted to."""
+"""Cases kept back from iteration, to confirm the chosen prompt on ones that it was not fitted to."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,10 @@ def choose_part(study: Study, *, confirm: bool) -> Part:
         return Part("all", cases)
     held = {case.id for case in cases if lot(case.id, "held back") < experiment.held_back}
     if min(len(held), len(cases) - len(held)) < FEWEST_IN_A_PART:
-        note = f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back, since each part needs {FEWEST_IN_A_PART}."
+        note = (
+            f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back, since each part needs "
+            f"{FEWEST_IN_A_PART}."
+        )
         return Part("all", cases, note=note)
     # A run on all the cases saw the held-back ones too.
     uses = (
@@ -41,11 +44,11 @@ def choose_part(study: Study, *, confirm: bool) -> Part:
     )
     if confirm:
         wear = " Each use makes them less of a fresh test." if uses > 1 else ""
-        note = f"This ran on the {len(held):,} held-back cases, which have now been used {count(uses, 'time')}.{wear}"
+        note = f"These are the {len(held):,} held-back cases, now used {count(uses, 'time')}.{wear}"
     else:
         note = (
-            f"Unconfirmed: this ran on the {len(cases) - len(held):,} iteration cases. Confirm the prompt that you choose on "
-            f"the {len(held):,} held back, which have been used {count(uses, 'time')}."
+            f"Unconfirmed: these are the {len(cases) - len(held):,} iteration cases. Confirm the prompt that "
+            f"you choose on the {len(held):,} held back, so far used {count(uses, 'time')}."
         )
     return Part(
         "held-back" if confirm else "iteration",

@@ -1,5 +1,6 @@
 """An experiment's saved runs: listing them, opening one, and going back to one."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +9,12 @@ from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, digest, export, state_folder
 from promptlab.inputs.comparisons import load_labels
 from promptlab.inputs.editing import edit, set_prompt
-from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
+from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, as_experiment, names_experiment
 from promptlab.results.about import About
 from promptlab.results.comparison import Comparison
 from promptlab.results.history import Attempt, History
 from promptlab.results.regression import RegressionRun
-from promptlab.results.storage import read_header, read_run
+from promptlab.results.storage import read_attempt, read_run
 
 
 def run_path(experiment: Experiment, about: About) -> Path:
@@ -27,22 +28,30 @@ def _folder(experiment: Experiment) -> Path:
 
 def history(experiment: ExperimentLike) -> History:
     """Every saved run of the experiment, with its change, its verdicts and its cost."""
-    paths = sorted(_folder(as_experiment(experiment)).glob("*.jsonl"))
-    headers = [(path, header) for path in paths if (header := read_header(path)) and "about" in header]
-    return History(
-        [
-            Attempt(n, path, About(**h["about"]), h["result"], h.get("content", ""))
-            for n, (path, h) in enumerate(headers, 1)
-        ]
-    )
+    attempts: list[Attempt] = []
+    unreadable = []
+    for path in sorted(_folder(as_experiment(experiment)).glob("*.jsonl")):
+        if attempt := read_attempt(path, len(attempts) + 1):
+            attempts.append(attempt)
+        else:
+            unreadable.append(path)
+    return History(attempts, unreadable)
 
 
 def load_run(source: ExperimentLike, attempt: int = -1) -> Comparison | RegressionRun:
     """Open a saved run by its path. Given an experiment, open its latest run, with today's labels."""
-    if not isinstance(source, Experiment) and Path(source).suffix.lower() not in (".yaml", ".yml"):
+    if isinstance(source, str | os.PathLike) and not names_experiment(source):
         return read_run(source)
     experiment = as_experiment(source)
-    if not (attempts := history(experiment)):
+    attempts = history(experiment)
+    # An older run must not pass for the latest one.
+    if (
+        attempt == -1
+        and attempts.unreadable
+        and (not attempts or attempts.unreadable[-1] > attempts[-1].path)
+    ):
+        return read_run(attempts.unreadable[-1])
+    if not attempts:
         raise PromptlabError(f"{experiment.name} has no saved run. Run it first.")
     run = read_run(attempts[attempt].path)
     if isinstance(run, Comparison) and experiment.labels_path.exists():
@@ -60,14 +69,23 @@ def replace_candidate(path: StrPath, prompt: str, candidate: str | None = None) 
     """The prompt that this replaces is kept in .promptlab/drafts, since it may never have been run."""
     experiment = Experiment.load(path)
     side = candidate if candidate in experiment.rivals else next(iter(experiment.rivals))
-    if draft := experiment.sources[side].prompt(experiment.folder):
-        export(state_folder(experiment.folder) / "drafts" / f"{digest(draft)}.md", draft)
+    _keep_draft(experiment, side)
     return set_prompt(path, side, prompt)
 
 
 def promote(path: StrPath, attempt: int = -1) -> Experiment:
-    """Make that attempt's prompt the baseline. It goes in the experiment file; the old baseline's file stays."""
-    return edit(path, baseline={"text": _prompt(history(path)[attempt])})
+    """Make that attempt's prompt the baseline, in the experiment file. The old baseline's file stays."""
+    prompt = _prompt(history(path)[attempt])
+    _keep_draft(Experiment.load(path), BASELINE)
+    return edit(path, baseline={"text": prompt})
+
+
+def _keep_draft(experiment: Experiment, side: str) -> None:
+    source = experiment.sources.get(side)
+    if source is None or (source.file and not (experiment.folder / source.file).exists()):
+        return
+    if draft := source.prompt(experiment.folder):
+        export(state_folder(experiment.folder) / "drafts" / f"{digest(draft)}.md", draft)
 
 
 def _prompt(attempt: Attempt) -> str:

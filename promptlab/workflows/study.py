@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
+from itertools import chain, product, zip_longest
 from typing import Any
 
 import pandas as pd
@@ -25,6 +26,7 @@ from promptlab.models.budget import Budget
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
 from promptlab.results.about import About
+from promptlab.results.labels import match_labels
 from promptlab.results.steps import Dimensions, PromptDiff
 
 # These shape how replies are fetched, and not what they say.
@@ -55,9 +57,8 @@ class Study:
         """The named candidate, or the only one."""
         rivals = list(self.experiment.rivals)
         if name is None and len(rivals) > 1:
-            raise PromptlabError(
-                f"{self.experiment.name} has several candidates, and this needs one. {did_you_mean('', rivals)}"
-            )
+            hint = did_you_mean("", rivals)
+            raise PromptlabError(f"{self.experiment.name} has several candidates, and this needs one. {hint}")
         if name is not None and name not in rivals:
             raise PromptlabError(
                 f'{self.experiment.name} has no candidate "{name}". {did_you_mean(name, rivals)}'
@@ -77,7 +78,10 @@ class Study:
     def obstacle(self, dimension: Dimension) -> str | None:
         """Why this dimension cannot be graded with its grader, and the remedy."""
         if dimension.grader == "reference" and "reference" not in self.frame:
-            return "the cases have no reference. Name its column in `columns: {reference: ...}`, or use `grader: pairwise`."
+            return (
+                "the cases have no reference. Name its column in `columns: {reference: ...}`, or use "
+                "`grader: pairwise`."
+            )
         if self.judge.local and (why := keyless.refusal(dimension, self.frame.columns)):
             return f"{why}. Set a judge such as `{keyless.HOSTED_JUDGE}`."
         return None
@@ -85,7 +89,12 @@ class Study:
     @cached_property
     def suggestions(self) -> list[Dimension]:
         """All that apply, whether or not the judge can grade them."""
-        return ranked_dimensions(self.diff(), self.frame.columns)
+        rankings = [ranked_dimensions(self.diff(name), self.frame.columns) for name in self.experiment.rivals]
+        merged: dict[str, Dimension] = {}
+        # Each candidate's edit may break something else, so they take turns.
+        for dimension in filter(None, chain.from_iterable(zip_longest(*rankings))):
+            merged.setdefault(dimension.id, dimension)
+        return list(merged.values())
 
     def suggested(self) -> Dimensions:
         """The best of those that the judge can grade."""
@@ -103,7 +112,7 @@ class Study:
             if left_out
             else ""
         )
-        return Dimensions([*usable, *{d.grader: d for d in reversed(spare)}.values()], note)
+        return Dimensions([*usable, *{d.grader: d for d in reversed(spare)}.values()][:MOST], note)
 
     @cached_property
     def dimensions(self) -> Dimensions:
@@ -158,8 +167,16 @@ class Study:
                     raise PromptlabError(f"{place(self.frame, index)}: {error}") from None
 
     def labels(self) -> pd.DataFrame | None:
-        path = self.experiment.labels_path
-        return load_labels(path) if path.exists() else None
+        if not self.experiment.labels_path.exists():
+            return None
+        labels = load_labels(self.experiment.labels_path)
+        # Matching them now shows a fault in the file before anything is paid for.
+        pairs = pd.DataFrame(
+            product([d.id for d in self.dimensions], self.frame["id"]), columns=["dimension", "id"]
+        )
+        if len(self.experiment.rivals) == 1:
+            match_labels(labels, pairs, {}, (BASELINE, self.candidate()))
+        return labels
 
     @property
     def notes(self) -> list[str]:
@@ -171,7 +188,8 @@ class Study:
             and not any(find_column(self.frame, name) in context for name in self._placed)
         ):
             return [
-                "The cases have a context that no prompt places, so the model never sees it. Add {{context}} to the prompts."
+                "The cases have a context that no prompt places, so the model never sees it. "
+                "Add {{context}} to the prompts."
             ]
         return []
 

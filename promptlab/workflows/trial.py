@@ -54,9 +54,9 @@ class Contest:
             return
         if old.model and new.model and old.model != new.model:
             raise PromptlabError(
-                f'Case "{case.id}": {old.variant} was answered by {old.model} and {new.variant} by {new.model}, so a verdict '
-                "would mix the prompt's effect with the model's. Pin the model's version, and fetch the answers again "
-                "with --refresh (in Python, refresh=True)."
+                f'Case "{case.id}": {old.variant} was answered by {old.model} and {new.variant} by '
+                f"{new.model}, so a verdict would mix the prompt's effect with the model's. Pin the model's "
+                "version, and fetch the answers again with --refresh (in Python, refresh=True)."
             )
         pair = Pair(case, old.text, new.text, self.told(case), repeat)
         self.judged[case.id, repeat] = await self.grader.grade(session, pair)
@@ -79,9 +79,19 @@ class Contest:
 
 def instructions(study: Study, candidate: str) -> Template:
     """What the judge is told that both sides were asked to do."""
-    own = study.experiment.instructions
-    text = shared_lines(study.prompts[BASELINE], study.prompts[candidate]) if own is None else own
-    return Template(text, study.frame, "`instructions`")
+    if study.experiment.instructions is not None:
+        return Template(study.experiment.instructions, study.frame, "`instructions`")
+    texts = study.prompts[BASELINE], study.prompts[candidate]
+    shared = Template(shared_lines(*texts), study.frame, "the prompts")
+    old, new = (Template(text or "", study.frame, "the prompts") for text in texts)
+    # A value that both prompts place, such as the target language, is part of the question even where its
+    # line was reworded. Cases with no input are shown by these values already.
+    unseen = [
+        f"{name}: {{{{{name}}}}}"
+        for name, column in old.columns.items()
+        if new.places(column) and not shared.places(column) and column not in ("input", "context")
+    ] * ("input" in study.frame.attrs["roles"])
+    return Template("\n".join(filter(None, [shared.text, *unseen])), study.frame, "the prompts")
 
 
 class Trial:
