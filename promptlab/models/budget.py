@@ -83,8 +83,8 @@ class Budget:
             if not self._in_flight:
                 cap = f"max_calls, {self._max_calls}" if over_calls else f"max_cost, ${self._max_cost:g}"
                 raise Stopped(
-                    f"The run stopped at its budget ({cap}), with no verdict. The replies are kept: run again to "
-                    "go on from here, or raise the budget."
+                    f"The run stopped at its budget ({cap}), with no verdict. The replies are kept: "
+                    "run again to go on from here, or raise the budget."
                 )
             self._settled.clear()
             await self._settled.wait()

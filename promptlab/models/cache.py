@@ -14,7 +14,7 @@ from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_r
 
 from promptlab.errors import PromptlabError
 from promptlab.files import writing
-from promptlab.models.request import Reply, Request
+from promptlab.models.request import Check, InvalidReply, Reply, Request
 
 # Append only: the position of a step is the format version that it upgrades from.
 MIGRATIONS = [
@@ -66,10 +66,16 @@ class Cache:
                 for statement in [*statements, f"PRAGMA user_version = {step}"]:
                     self._db.execute(statement)
 
-    def get(self, request: Request) -> Reply | None:
+    def get(self, request: Request, check: Check | None = None) -> Reply | None:
         with self._explained():
             row = self._db.execute("SELECT reply FROM replies WHERE key = ?", (request.key,)).fetchone()
-            return None if row is None else Reply(**orjson.loads(row[0]) | {"cached": True})
+            reply = row and Reply(**orjson.loads(row[0]) | {"cached": True})
+        try:
+            if reply and check:
+                check(reply.text)
+        except InvalidReply:
+            return None  # Another version of promptlab may have stored what this one does not accept.
+        return reply or None
 
     def reserve_space(self) -> None:
         """Hold back some disk, so that replies in flight when it fills up can still be stored."""
@@ -129,10 +135,10 @@ class Cache:
             code = getattr(error, "sqlite_errorname", "")
             if any(sign in code for sign in ("FULL", "IOERR", "READONLY", "CANTOPEN", "BUSY", "PERM")):
                 raise PromptlabError(
-                    f"Cannot write to the cache {self.path}: {error}. Free some disk space, or check that the "
-                    "folder is writable and not locked, then run again. The replies so far are kept."
+                    f"Cannot write to the cache {self.path}: {error}. Free some disk space, or check that "
+                    "the folder is writable and not locked, then run again. The replies so far are kept."
                 ) from None
             raise PromptlabError(
-                f"The cache {self.path} is damaged ({error}). Move it away, with its -wal and -shm files, and run "
-                "again. To save its replies first: sqlite3 MOVED .recover | sqlite3 cache.sqlite"
+                f"The cache {self.path} is damaged ({error}). Move it away, with its -wal and -shm files, "
+                "and run again. To save its replies first: sqlite3 MOVED .recover | sqlite3 cache.sqlite"
             ) from None

@@ -7,10 +7,9 @@ from math import inf
 
 from promptlab.inputs.settings import Model
 from promptlab.models.limiter import MAX_CONCURRENCY, Limiter, Slot
-from promptlab.models.request import CallError, Reply, Request, endpoint, provider
+from promptlab.models.request import ON_OWN_MACHINE, CallError, Reply, Request, endpoint, provider
 from promptlab.models.responses import LONGEST_WAIT
 
-_ON_OWN_MACHINE = ("ollama", "ollama_chat", "lm_studio", "llamafile", "hosted_vllm", "docker_model_runner")
 _STRIKES = 32
 _RATE_WINDOW = 65.0
 
@@ -29,7 +28,7 @@ class Endpoint:
             cap=tightest("concurrency") or MAX_CONCURRENCY * (64 if model.local else processes),
             rpm=tightest("rpm"),
             tpm=tightest("tpm"),
-            may_queue=bool(endpoint(model)) or provider(model) in _ON_OWN_MACHINE,
+            may_queue=bool(endpoint(model)) or provider(model) in ON_OWN_MACHINE,
             adaptive=not model.local,
         )
         self._refused: set[str] = set()
@@ -76,18 +75,21 @@ class Endpoint:
 
     def gave_up(self, error: CallError) -> None:
         """A call used up its retries. If nothing else has worked either, the endpoint is down."""
-        if self._strikes >= _STRIKES:
-            self._outage = self._outage or error
+        if self._strikes >= _STRIKES and not self._outage:
+            self._outage = error
+            # Left in the queue, each would sit out the limiter's pauses only to fail.
+            self.limiter.turn_away(lambda: CallError(error.message, "transient"))
 
     def reopen(self) -> None:
         self._strikes, self._outage = 0, None
 
-    def outage(self) -> CallError | None:
-        """While it is down, calls fail unsent, but for one probe at a time."""
-        if self._outage and time.monotonic() >= self._next_probe:
+    async def admit(self, request: Request, rank: int) -> Slot:
+        """Wait for a turn. While it is down, calls fail unsent, but for one probe at a time."""
+        if self._outage:
+            if time.monotonic() < self._next_probe:
+                raise CallError(self._outage.message, "transient")
             self._next_probe = inf
-            return None
-        return self._outage
+        return await self.limiter.acquire(rank, request.input_tokens + request.output_tokens)
 
     @property
     def down(self) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil, inf
 
@@ -65,8 +66,15 @@ class Limiter:
         self._in_flight -= 1
         self._admit()
 
+    def turn_away(self, error: Callable[[], Exception]) -> None:
+        """Fail every call that is waiting."""
+        for *_, turn in self._waiting:
+            if not turn.cancelled():
+                turn.set_exception(error())
+        self._waiting.clear()
+
     def succeeded(self, slot: Slot, timeout: float, extra_tokens: int) -> None:
-        latency = time.monotonic() - slot.started
+        latency = max(time.monotonic() - slot.started, 1e-6)  # A coarse clock can show none.
         self.slowest, self._refusals = max(self.slowest, latency), 0
         self._paced_until += extra_tokens * self._per_token
         if slot.epoch != self._epoch or not self._adaptive:
@@ -108,8 +116,15 @@ class Limiter:
         wanted = (
             ceil(self.limit * self._growth) if self._waiting and time.monotonic() >= self._hold_until else 0
         )
-        safe = int(typical.load * timeout / (2 * typical.latency)) if self._may_queue else wanted
-        self._set(max(self.limit, min(wanted, safe)))
+        self._set(max(self.limit, min(wanted, self._safe(typical, timeout)) if self._may_queue else wanted))
+
+    def _safe(self, typical: _Sample, timeout: float) -> int:
+        """How many calls the server could work through in about half the timeout."""
+        in_turn = typical.load * timeout / typical.latency
+        if len(self._samples) > 1:
+            return round(in_turn / 2)
+        # The first reply may have been an unusually short one.
+        return max(int(in_turn / 6), 2 if in_turn >= 3 else 1)
 
     def _set(self, limit: int) -> None:
         self.limit = max(1, min(limit, self._cap))

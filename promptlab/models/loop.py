@@ -16,6 +16,7 @@ from promptlab.spend import Spend
 
 T = TypeVar("T")
 
+_OPEN_FILES = 4096
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _starting = threading.Lock()
 
@@ -61,28 +62,41 @@ def event_loop() -> asyncio.AbstractEventLoop:
     # Keyed by process, because a forked child inherits the loop without its thread.
     with _starting:
         if os.getpid() not in _loops:
+            _allow_open_files()
             _loops[os.getpid()] = asyncio.new_event_loop()
             threading.Thread(target=_loops[os.getpid()].run_forever, name="promptlab", daemon=True).start()
         return _loops[os.getpid()]
+
+
+def _allow_open_files() -> None:
+    # Each call in flight holds a socket, and macOS starts a process with room for 256 files in all.
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+        if soft != resource.RLIM_INFINITY and soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def run(work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
     """Wait for ``work``. An interrupt cancels it, waits for its clean-up, and is raised again."""
     loop, monitor = event_loop(), monitor or Monitor()
     ended = threading.Event()
+    tasks: list[asyncio.Task[T]] = []
 
-    async def start() -> "asyncio.Task[T]":
-        task = loop.create_task(work)
-        task.add_done_callback(lambda _: ended.set())
-        return task
+    def start() -> None:
+        tasks.append(loop.create_task(work))
+        tasks[0].add_done_callback(lambda _: ended.set())
 
-    task = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    # Nothing waits outside the guarded loop below, where an interrupt would leave the work running.
+    loop.call_soon_threadsafe(start)
     cancels, escaping = 0, None
     while not ended.is_set():
         try:
             if cancels < monitor.stops:
                 cancels += 1
-                loop.call_soon_threadsafe(task.cancel)
+                loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             monitor.show(monitor)
             ended.wait(0.1)
         except BaseException as error:  # Whatever ends the wait, the work must not go on paying.
@@ -91,10 +105,10 @@ def run(work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
             monitor.show = monitor.show if isinstance(error, KeyboardInterrupt) else lambda monitor: None
     if escaping:
         raise escaping
-    if task.cancelled():
+    if tasks[0].cancelled():
         raise Stopped(f"Stopped after {monitor.spend}. The replies are kept: run again to go on from here.")
     monitor.show(monitor)
-    return task.result()
+    return tasks[0].result()
 
 
 def run_at_exit(close: Callable[[], Coroutine[Any, Any, Any]]) -> None:

@@ -1,6 +1,7 @@
 """What is asked of a model, what comes back, and the ways that can fail."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from promptlab.inputs.prompts import Messages
 from promptlab.inputs.settings import Model
 
 TIMEOUT = 120.0
+ON_OWN_MACHINE = ("ollama", "ollama_chat", "lm_studio", "llamafile", "hosted_vllm", "docker_model_runner")
 _TYPICAL_REPLY = 300
 
 
@@ -108,6 +110,10 @@ class CallError(Exception):
 
 class InvalidReply(ValueError):
     """A judge's reply that does not hold the verdict that was asked for."""
+
+
+Check = Callable[[str], object]
+"""Raises InvalidReply for a text that is no use."""
 
 
 def provider(model: Model) -> str:

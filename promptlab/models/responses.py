@@ -18,11 +18,14 @@ LONGEST_WAIT = 600
 _CASE_FAULT = re.compile(
     r"context.?(length|window|size)|too long|content.?(policy|filter|management)|moderation|flagged", re.I
 )
+# OpenAI's 429 for one request that is larger than the whole limit per minute.
+_NEVER_FITS = re.compile(r"request too large for", re.I)
+_UNREACHABLE = re.compile(r"Cannot connect to host|Connection error\.|Server disconnected")
 _NO_CREDIT = re.compile(r"insufficient.?quota|credit balance|billing.?hard|budget.{0,12}exceeded", re.I)
 _QUOTA = re.compile(r"exceeded your current quota|quota.{0,12}exhausted", re.I)
 _PASSING = re.compile(r"retry|per.?minute", re.I)
 _REFUSED = re.compile(
-    r"support|not allowed|not permitted|unknown|unrecogni[sz]ed|invalid|must be|deprecated", re.I
+    r"support|not allowed|not permitted|unknown|unrecogni[sz]ed|invalid|must be|may only|deprecated", re.I
 )
 _NAMED_AS = {
     "response_format": r"response.?format|json.?(schema|mode)|structured.?output|grammar|response.?schema"
@@ -104,12 +107,17 @@ def _tool_call(call: Any) -> Any:
 def read_failure(error: Exception, request: Request) -> Exception:
     """Classify by status, since the libraries' exception classes share no useful base."""
     status = getattr(error, "status_code", None)
+    # litellm reports a connection that failed as the server's 500.
+    status = None if status == 500 and _UNREACHABLE.search(str(error)) else status
     text, name = " ".join(redact_error(str(error)).split()), request.model.name
     if status is None and error.__cause__:
         text += f" {redact_error(str(error.__cause__))}"
     said = f"{name} at {request.model.api_base}" if request.model.api_base else name
     said += f" answered {status}: {text[:400]}" if status else f" could not be reached: {text[:400]}"
     wait = _retry_after(error)
+    # This goes first, since such an error can quote the case, and a case can say anything.
+    if (status in (400, 403, 413, 422) and _CASE_FAULT.search(text)) or _NEVER_FITS.search(text):
+        return CallError(said)
     if (
         _NO_CREDIT.search(text)
         or status == 402
@@ -123,15 +131,17 @@ def read_failure(error: Exception, request: Request) -> Exception:
             if too_long
             else CallError(said, "rate_limit", wait)
         )
-    if status in (400, 403, 413, 422) and _CASE_FAULT.search(text):
-        return CallError(said)
     if status in (401, 403):
         variable = request.model.api_key_env
         where = f"in {variable}" if variable else "(name its environment variable in the model's api_key_env)"
         return _fatal(said, f"Check the key {where} and its access to this model")
     if status in (404, 405):
         return _fatal(said, "Check the model's name and its api_base, which usually ends in /v1")
-    if status is None or status in (408, 409) or status >= 500:
+    # Some servers report a feature that they lack as a fault of their own.
+    lacking = status in (500, 501) and "support" in text.lower()
+    if lacking and isinstance(refused := _refused_setting(text, said, request), CallError):
+        return refused
+    if status is None or status in (408, 409) or not 400 <= status < 500:
         return CallError(said, "transient", wait)
     return _refused_setting(text, said, request) or CallError(said)
 

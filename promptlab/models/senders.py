@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import copy
 import functools
 import logging
 import os
@@ -12,7 +13,7 @@ from typing import Any
 from promptlab.errors import PromptlabError
 from promptlab.inputs.settings import Model
 from promptlab.models import loop
-from promptlab.models.request import CallError, Reply, Request
+from promptlab.models.request import ON_OWN_MACHINE, CallError, Reply, Request, endpoint
 from promptlab.models.responses import read_completion, read_failure
 from promptlab.redaction import treat_as_secret
 
@@ -49,19 +50,34 @@ def prepare(model: Model) -> None:
     if model.self_hosted:
         _sdk_client()
         return
-    litellm = import_litellm()
-    provider, _ = _provider(model.name)
-    missing = litellm.validate_environment(model.name, api_key=key)["missing_keys"]
-    keys = [name for name in missing if name.endswith("_API_KEY")]
-    other_login = provider.startswith("azure") and any(
-        name.startswith("AZURE_") and name.endswith(("KEY", "TOKEN", "SECRET", "CLIENT_ID"))
-        for name in os.environ
-    )
-    if keys and not key and not other_login and not (provider == "openai" and model.api_base):
+    if (keys := _missing_keys(model)) and not key:
         raise PromptlabError(
             f"{model.name} needs an API key. Set {' or '.join(keys)} in the environment, or name another "
             "variable in the model's api_key_env."
         )
+
+
+def _missing_keys(model: Model) -> list[str]:
+    """The variables that could hold the provider's key, if it needs one and none does."""
+    provider, found = _provider(model.name)
+    keyless_server = provider in ON_OWN_MACHINE or (model.api_base and provider in ("openai", *_OPENAI_LIKE))
+    if keyless_server or (provider.startswith("azure") and _has_login("AZURE_")):
+        return []
+    missing = import_litellm().validate_environment(model.name)["missing_keys"]
+    # CI sets a secret that it withholds to the empty string, which litellm takes for a key.
+    prefix = f"{provider.upper()}_"
+    blank = f"{prefix}API_KEY" in os.environ and not found and not _has_login(prefix)
+    # litellm does not check every provider, but at its own address each of them needs a key.
+    unchecked = _stand_in_key(model) is not None and not endpoint(model)
+    keys = [name for name in missing if name.endswith("_API_KEY")]
+    return keys or [f"{prefix}API_KEY"] * (blank or unchecked)
+
+
+def _has_login(prefix: str) -> bool:
+    return any(
+        name.startswith(prefix) and name.endswith(("KEY", "TOKEN", "SECRET", "CLIENT_ID")) and value.strip()
+        for name, value in list(os.environ.items())
+    )
 
 
 async def send(request: Request) -> Reply:
@@ -72,7 +88,10 @@ async def send(request: Request) -> Reply:
         async with asyncio.timeout(request.timeout):
             body = await (_through_sdk if request.model.self_hosted else _through_litellm)(request)
     except TimeoutError:
-        message = f"{request.model.name} did not reply within {request.timeout:g} s. If it is slow, raise its `timeout`."
+        message = (
+            f"{request.model.name} did not reply within {request.timeout:g} s. "
+            "If it is slow, raise its `timeout`."
+        )
         raise CallError(message, "timeout") from None
     except PromptlabError:
         raise
@@ -88,7 +107,12 @@ def _named_key(model: Model) -> str | None:
     treat_as_secret(model.api_key_env)
     if not (key := os.environ.get(model.api_key_env, "").strip()):
         raise PromptlabError(
-            f"{model.name} takes its key from {model.api_key_env}, which is not set. Set it in the environment."
+            f"{model.name} takes its key from {model.api_key_env}, which is not set. "
+            "Set it in the environment."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise PromptlabError(
+            f"The key in {model.api_key_env} has a line break or a character that no key has. Copy it again."
         )
     return key
 
@@ -126,16 +150,17 @@ async def _through_sdk(request: Request) -> Any:
 
 
 async def _through_litellm(request: Request) -> Any:
-    model = request.model
+    # Some providers' adapters edit these in place, which would change the cache keys of later calls.
+    model, (messages, settings) = request.model, copy.deepcopy((request.messages, request.settings))
     response = await import_litellm().acompletion(
         model=model.name,
-        messages=[dict(message) for message in request.messages],
+        messages=messages,
         api_base=model.api_base,
         api_key=_named_key(model) or _stand_in_key(model),
         timeout=request.timeout + 5,
         max_retries=0,
         num_retries=0,
-        **request.settings,
+        **settings,
     )
     return response.model_dump(warnings=False)
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential_jitter
-
 from promptlab.errors import PromptlabError
 from promptlab.files import state_folder
 from promptlab.inputs.settings import Model
@@ -17,15 +15,16 @@ from promptlab.models.cache import Cache
 from promptlab.models.endpoint import Endpoint
 from promptlab.models.limiter import Slot
 from promptlab.models.loop import Monitor, in_thread, together
-from promptlab.models.request import CallError, InvalidReply, Reply, Request, endpoint
+from promptlab.models.request import CallError, Check, InvalidReply, Reply, Request, endpoint
+from promptlab.models.retries import RETRIES, retrying
 from promptlab.models.transport import Cluster, Transport
 from promptlab.redaction import redact, secrets, treat_as_secret
 
+__all__ = ["Check", "Session"]
+
 T = TypeVar("T")
 R = TypeVar("R")
-Check = Callable[[str], object]
 
-RETRIES, BACKOFF = 3, 0.5
 STRICTER = (
     "\n\nYour reply must be exactly one JSON object with the keys and the allowed values given above: "
     "no other text, no code fence, double quotes only."
@@ -69,7 +68,7 @@ class Session:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if paid := [task for task, request in self._in_flight.items() if not request.model.local]:
-                # Someone who pressed Stop is waiting, so a call that has hung does not get its whole deadline.
+                # Someone who pressed Stop is waiting, so a hung call does not get its whole deadline.
                 slowest = max(known.limiter.slowest for known in self._endpoints.values())
                 await asyncio.wait(
                     paid, timeout=max(_GRACE, 3 * slowest) if kind is asyncio.CancelledError else None
@@ -77,6 +76,8 @@ class Session:
         finally:
             for task in self._in_flight:
                 task.cancel()
+            if self._ready:
+                self._ready.cancel()
             self.cache.close()
             self._transport.close()
 
@@ -113,7 +114,7 @@ class Session:
             await self._asking[key].wait()
         if key in self._failed:
             raise self._failed[key].with_traceback(None)
-        if (not refresh or key in self._was_cached) and (reply := self.cache.get(request)):
+        if (not refresh or key in self._was_cached) and (reply := self.cache.get(request, check)):
             self.monitor.spend.cached += request.is_call and key not in self._was_cached
             self._usable += check is not None
             return reply if self._was_cached.setdefault(key, True) else replace(reply, cached=False)
@@ -161,43 +162,18 @@ class Session:
             raise self._no_verdict(f"The judge's reply was invalid twice: {error}") from None
 
     async def _retrying(self, request: Request, original: Request, check: Check | None) -> Reply:
-        known, used = self._endpoint(request.model), 0
+        known, rank = self._endpoint(request.model), _turn.get(_Turn(0)).rank
 
-        def free(state: RetryCallState) -> bool:
-            error = state.outcome and state.outcome.exception()
-            kind = error.kind if isinstance(error, CallError) else ""
-            return kind == "refused_default" or (kind == "rate_limit" and known.serving)
+        def attempt(turned_away: int) -> Awaitable[Reply]:
+            # It goes to the back: one call that is always over the limit must not hold up the rest.
+            return self._attempt(request, original, check, rank + turned_away * _CASES_AT_ONCE)
 
-        def give_up(state: RetryCallState) -> bool:
-            nonlocal used
-            used += not free(state)
-            return used > self._retries or known.down
+        return await retrying(attempt, known, self._retries)
 
-        def pause(state: RetryCallState) -> float:
-            # After a 429 the limiter holds every call back, this one included.
-            if free(state):
-                return 0
-            state.attempt_number = used + 1
-            return wait_exponential_jitter(BACKOFF, 30, jitter=BACKOFF)(state)
-
-        passing = retry_if_exception(lambda error: isinstance(error, CallError) and error.kind != "permanent")
-        try:
-            return await AsyncRetrying(retry=passing, stop=give_up, wait=pause, reraise=True)(
-                self._attempt, request, original, check
-            )
-        except CallError as error:
-            if error.kind != "permanent":
-                known.gave_up(error)
-            raise
-
-    async def _attempt(self, request: Request, original: Request, check: Check | None) -> Reply:
+    async def _attempt(self, request: Request, original: Request, check: Check | None, rank: int) -> Reply:
         known = self._endpoint(request.model)
-        slot = await known.limiter.acquire(
-            _turn.get(_Turn(0)).rank, request.input_tokens + request.output_tokens
-        )
+        slot = await known.admit(request, rank)
         try:
-            if outage := known.outage():
-                raise CallError(outage.message, "transient")
             reserved = await self._budget.reserve(original)
         except BaseException:
             known.limiter.release()

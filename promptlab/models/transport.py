@@ -1,12 +1,14 @@
 """Where a request is carried out: in this process, on the local models, or on Dask workers."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 from promptlab.errors import PromptlabError, import_extra
 from promptlab.inputs.settings import Model
 from promptlab.models import local, loop, senders
 from promptlab.models.request import CallError, Reply, Request
+from promptlab.redaction import redact
 
 _WORKER_GRACE = 60
 
@@ -81,6 +83,8 @@ def _send_on_worker(request: Request) -> Reply | Exception:
     # The call only waits, so it gives up its place among the worker's few threads.
     import_extra("distributed", "dask").secede()
     try:
-        return asyncio.run_coroutine_threadsafe(senders.send(request), loop.event_loop()).result()
+        reply = asyncio.run_coroutine_threadsafe(senders.send(request), loop.event_loop()).result()
     except (CallError, PromptlabError) as error:
         return error  # Raised, it would be logged by the worker as a fault of its own.
+    # The driver cannot hide a key that only this worker has.
+    return replace(reply, text=redact(reply.text))

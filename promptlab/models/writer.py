@@ -47,7 +47,7 @@ def _encode(tokenizer: Any, request: Request) -> list[int]:
 
 def _generate(prompts: list[list[int]], request: Request, abandoned: Callable[[], bool]) -> list[Reply]:
     torch, (tokenizer, model) = import_extra("torch", "local"), _load()
-    settings, end = request.settings, tokenizer.eos_token_id
+    settings, end, limit = request.settings, tokenizer.eos_token_id, request.output_limit or MAX_TOKENS
     sampling = (
         {"temperature": float(settings["temperature"]), "top_p": settings.get("top_p", 1.0)}
         if settings.get("temperature")
@@ -68,15 +68,15 @@ def _generate(prompts: list[list[int]], request: Request, abandoned: Callable[[]
             torch.tensor(ids),
             attention_mask=torch.tensor(mask),
             cache=past,
-            max_new_tokens=request.output_limit or MAX_TOKENS,
+            max_new_tokens=limit,
             do_sample=bool(sampling),
             pad_token_id=end,
             stopping_criteria=[lambda ids, scores, **_: torch.full((len(ids),), abandoned())],
             **sampling,
         )
     written = [row[: row.index(end)] if end in row else row for row in output[:, width:].tolist()]
+    texts = [tokenizer.decode(new, skip_special_tokens=True).strip() for new in written]
     return [
-        Reply(tokenizer.decode(new, skip_special_tokens=True).strip(), hub.version(NAME), len(prompt), len(new),
-              truncated=len(new) >= (request.output_limit or MAX_TOKENS))
-        for prompt, new in zip(prompts, written, strict=True)
-    ]  # fmt: skip
+        Reply(text, hub.version(NAME), len(prompt), len(new), truncated=len(new) >= limit)
+        for text, prompt, new in zip(texts, prompts, written, strict=True)
+    ]

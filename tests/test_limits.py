@@ -1,0 +1,202 @@
+"""Concurrency, rate limits and budgets.
+
+Times here are lower bounds or simulated, so a loaded machine cannot break them.
+"""
+
+import asyncio
+import heapq
+import resource
+import time
+from types import SimpleNamespace
+
+import pytest
+from calling import CALLS_PER_CASE, Holding, assert_clean, fair, identity, judging, slowly
+from scripted import failure
+
+import promptlab as pl
+from promptlab.errors import Stopped
+from promptlab.models import limiter, loop
+
+pytest_plugins = ["calling_fixtures"]
+pytestmark = pytest.mark.usefixtures("quick")
+ALL = 10 * CALLS_PER_CASE
+# The scripted server bills 100 input tokens, so a call costs ten cents.
+PRICED = {"input_cost_per_token": 0.001, "output_cost_per_token": 0}
+
+
+def test_429s_above_eight_at_once_lose_no_case(job):
+    served = slowly(0.05)
+    job.server.script = lambda call: failure(429) if job.server.active > 8 else served(call)
+    assert_clean(job.run(30), 30)
+    assert len(job.server.calls) < 2 * 30 * CALLS_PER_CASE
+
+
+def test_rate_limits_use_up_no_retries_while_other_calls_succeed(job):
+    refusals = []
+
+    def script(call):
+        if (call.system, call.user) == ("New", "Question 3") and len(refusals) < 12:
+            refusals.append(call)
+            return failure(429, Retry_After=0)
+        return fair(call)
+
+    job.server.script = script
+    assert_clean(job.run())
+    assert len(job.server.calls) == ALL + 12
+
+
+def test_one_call_that_is_always_turned_away_does_not_hold_up_the_rest(sdk_job):
+    answered = set()
+
+    def script(call):
+        # It is let through only when nothing else is left to do.
+        if (call.system, call.user) == ("New", "Question 1") and len(answered) < 9 * CALLS_PER_CASE + 1:
+            return failure(429, Retry_After=0)
+        answered.add(identity(call))
+        return fair(call)
+
+    sdk_job.server.script = script
+    assert_clean(sdk_job.run(model=sdk_job.model(concurrency=1)))
+    assert len(sdk_job.server.calls) < 2 * ALL
+
+
+def arrivals(job, script=fair):
+    times = []
+    job.server.script = lambda call: times.append(time.monotonic()) or script(call)
+    return times
+
+
+def test_retry_after_pauses_every_call(job):
+    times = arrivals(job, lambda call: failure(429, Retry_After=0.4) if len(times) == 1 else fair(call))
+    assert_clean(job.run())
+    assert times[1] - times[0] >= 0.4
+
+
+def test_concurrency_is_capped_across_both_roles(job):
+    job.server.script = slowly(0.005)
+    assert_clean(job.run(model=job.model(concurrency=3), judge=job.model()))
+    assert job.server.peak <= 3
+
+
+@pytest.mark.parametrize("cap", [{"rpm": 6000}, {"tpm": 120 * 6000}])
+def test_calls_are_paced(job, cap):
+    job.run(1)
+    begun, times = time.monotonic(), arrivals(job)
+    assert_clean(job.run(model=job.model("paced", concurrency=1, **cap)))
+    assert times[-1] - begun >= (ALL - 2) * 0.01
+
+
+def test_a_one_at_a_time_server_sees_no_request_twice(job):
+    turn = asyncio.Lock()
+
+    async def script(call):
+        async with turn:
+            return await slowly(0.01)(call)
+
+    job.server.script = script
+    assert_clean(job.run())
+    assert len(job.server.calls) == ALL
+
+
+def test_judging_starts_before_the_answers_are_finished(sdk_job):
+    holding = Holding(0)
+
+    def script(call):
+        holding.open |= judging(call)
+        return holding(call) if (call.system, call.user) == ("New", "Question 9") else fair(call)
+
+    sdk_job.server.script = script
+    assert_clean(sdk_job.run())
+    assert len(sdk_job.server.calls) == ALL
+
+
+def simulate(monkeypatch, *, slots, latency, timeout, may_queue=True, calls=800):
+    """The limiter against a server that queues what it has no slot for, on a simulated clock."""
+    now = 0.0
+    monkeypatch.setattr(limiter, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: 0))
+    gate = limiter.Limiter(cap=limiter.MAX_CONCURRENCY, rpm=None, tpm=None, may_queue=may_queue)
+    free_at, running, waits = [0.0] * slots, [], []
+
+    async def call(number):
+        slot = await gate.acquire(number, 0)
+        ends = max(now, heapq.heappop(free_at)) + latency(number)
+        heapq.heappush(free_at, ends)
+        heapq.heappush(running, (ends, number, slot))
+
+    async def play():
+        nonlocal now
+        tasks = [asyncio.ensure_future(call(number)) for number in range(calls)]
+        for _ in tasks:
+            await asyncio.sleep(0)
+            now, _, slot = heapq.heappop(running)
+            waits.append(now - slot.started)
+            gate.succeeded(slot, timeout, 0)
+            gate.release()
+
+    asyncio.run(play())
+    return now, max(waits)
+
+
+LATENCIES = {
+    "even": lambda n: 1.0,
+    "uneven": lambda n: 0.3 + n * 7 % 11 / 7,
+    "slowing": lambda n: 1 + (n > 99) / 2,
+}
+
+
+@pytest.mark.parametrize("pattern", LATENCIES)
+@pytest.mark.parametrize("slots", [1, 2, 4, 16])
+@pytest.mark.parametrize("scale", [0.2, 2, 5])
+def test_a_server_that_queues_is_kept_busy_and_never_timed_out(monkeypatch, pattern, slots, scale):
+    def latency(number):
+        return scale * LATENCIES[pattern](number)
+
+    total, longest = simulate(monkeypatch, slots=slots, latency=latency, timeout=30)
+    assert longest < 30
+    assert total < 1.5 * sum(map(latency, range(800))) / slots
+
+
+@pytest.mark.parametrize("pattern", LATENCIES)
+@pytest.mark.parametrize("may_queue", [True, False])
+def test_concurrency_grows_while_the_server_keeps_up(monkeypatch, pattern, may_queue):
+    total, _ = simulate(monkeypatch, slots=999, latency=LATENCIES[pattern], timeout=120, may_queue=may_queue)
+    assert total < 15
+
+
+def test_there_is_room_for_a_socket_for_every_call():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+        loop._allow_open_files()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2 * limiter.MAX_CONCURRENCY
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("budget", [{"max_calls": 25}, {"max_cost": 2.55}])
+def test_a_budget_is_kept_and_the_run_resumes(job, budget):
+    job.server.script = slowly(0.005)
+    for runs in (1, 2):
+        with pytest.raises(Stopped, match=next(iter(budget))):
+            job.run(model=job.model(**PRICED), **budget)
+        assert 23 * runs <= len(job.server.calls) <= 25 * runs
+    assert_clean(job.run(model=job.model(**PRICED), **budget))
+    assert len(job.server.calls) == ALL
+
+
+def test_a_budget_that_just_covers_the_run_does_not_stop_it(sdk_job):
+    assert_clean(sdk_job.run(max_calls=ALL))
+    assert_clean(sdk_job.run(max_calls=0))
+
+
+def test_a_cost_cap_with_no_price_is_an_error_before_any_call(job):
+    with pytest.raises(pl.PromptlabError, match=r"price of .*/judge is unknown"):
+        job.run(model=job.model(**PRICED), judge=job.model("judge"), max_cost=5)
+    assert job.server.calls == []
+
+
+def test_the_plan_counts_the_calls_and_makes_none(sdk_job):
+    path = sdk_job.write(model=sdk_job.model(**PRICED))
+    assert (pl.plan(path).steps["calls"].sum(), sdk_job.server.calls) == (ALL, [])
+    pl.compare(path, progress=False)
+    assert pl.plan(path).steps[["calls", "cached_calls"]].sum().tolist() == [0, ALL]
