@@ -147,16 +147,19 @@ def test_a_passing_fault_gets_three_retries(world):
 
 def test_pairs_are_scored_at_once_and_an_attempt_has_a_deadline(world, monkeypatch):
     monkeypatch.setattr("promptlab.graders.questions.GATE_TIMEOUT", 0.5)
-    waiting = []
+    asked, retried = [], asyncio.Event()
 
     async def hang_at_first(call):
-        waiting.append(call.quoted("question"))
-        await asyncio.sleep(60 * (waiting.count(waiting[-1]) == 1))
+        asked.append(call.quoted("question"))
+        if len(asked) > 2:
+            retried.set()
+        await retried.wait()
         return verdict(1)
 
     world.verdicts = dict.fromkeys([0, 1], hang_at_first)
     assert world.run().scores.count() == N
-    assert sorted(waiting[:2]) == sorted(waiting[2:]) == ["Question 0", "Question 1"]
+    assert sorted(asked[:2]) == ["Question 0", "Question 1"]
+    assert retried.is_set()
 
 
 def test_the_judge_sees_every_reference(world):
