@@ -153,13 +153,11 @@ def test_each_source_of_answers(server, write_experiment, tmp_path, candidate):
     assert (result.decision, result.answers("candidate")["c5"]) == ("BETTER", "good Question 5")
 
 
-def test_the_references_can_be_one_sides_answers(write_experiment):
-    cases = [{"input": "Hi", "reference": "good", "new": "bad"}]
-    sides = {"baseline": {"column": "reference"}, "candidate": {"column": "new"}}
-    assert compare(write_experiment(cases, **sides, dimensions=[GOOD])).outputs["text"].tolist() == [
-        "good",
-        "bad",
-    ]
+@pytest.mark.parametrize(("old", "new"), [("reference", "new"), ("original_answer", "answer")])
+def test_answers_come_from_the_named_columns(write_experiment, old, new):
+    sides = {"baseline": {"column": old}, "candidate": {"column": new}}
+    result = compare(write_experiment([{"input": "Hi", old: "good", new: "bad"}], **sides, dimensions=[GOOD]))
+    assert result.outputs["text"].tolist() == ["good", "bad"]
 
 
 def test_chat_inputs_and_tool_calls(server, write_experiment):

@@ -57,8 +57,10 @@ class Experiment(Versioned):
     @field_validator("cases")
     @classmethod
     def _some_cases(cls, cases: Any) -> Any:
-        if isinstance(cases, int | float) or (isinstance(cases, str) and not cases.strip()):
-            raise ValueError("name the file of cases, such as cases.csv.")
+        like_a_source = isinstance(cases, dict) and list(cases) == ["file"]
+        several_files = isinstance(cases, list) and any(isinstance(case, str) for case in cases)
+        if like_a_source or several_files or isinstance(cases, int | float):
+            raise ValueError("name the file of cases, as in `cases: cases.csv`.")
         return cases
 
     @field_validator("held_back", mode="before")

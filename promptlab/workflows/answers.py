@@ -6,9 +6,12 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.inputs.functions import Binding
 from promptlab.inputs.prompts import Case, Template
+from promptlab.inputs.roles import ROLES
 from promptlab.inputs.settings import Source
 from promptlab.inputs.tables import find_column
 from promptlab.models.loop import call_user, in_thread
@@ -56,10 +59,7 @@ class Answerer:
                 f'{source.file}: the {name} prompt is empty. Write it, or use {{text: ""}} for no prompt.'
             )
         self._template = None if prompt is None else Template(prompt, study.frame, f"the {name} prompt")
-        # A column of answers that has a role's name, such as "reference", was renamed when it was read.
-        self._column = source.column and (
-            find_column(study.frame, f"original_{source.column}") or find_column(study.frame, source.column)
-        )
+        self._column = source.column and _answers_column(study.frame, source.column)
         if source.column is not None and not self._column:
             raise PromptlabError(
                 f'{study.frame.attrs["source"]}: no "{source.column}" column, which holds the '
@@ -109,6 +109,12 @@ class Answerer:
                 # Cut only after redacting, since half of a key is not recognised.
                 said = redact_error(str(error))[:500]
                 raise CallError(f"The function raised {type(error).__name__}: {said}") from None
+
+
+def _answers_column(cases: pd.DataFrame, name: str) -> str | None:
+    # A column that has a role's name without the role, such as "reference", was renamed when it was read.
+    renamed = name in ROLES and cases.attrs["roles"].get(name) != name and f"original_{name}" in cases
+    return f"original_{name}" if renamed else find_column(cases, name)
 
 
 async def _returned_text(value: Any) -> str:
