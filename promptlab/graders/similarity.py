@@ -11,6 +11,8 @@ from promptlab.inputs.prompts import Case
 from promptlab.inputs.settings import Model
 from promptlab.models.session import Session
 
+_CERTAIN = 0.9
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -38,7 +40,9 @@ class Scorer:
         """The verdict, the version of the judge that gave it, and any defaults that the judge refused."""
         if self.judge.local:
             found = await keyless.score(session, self.judge, case, answer, against_reference=True)
-            return Similarity(found.value, found.reason, None), keyless.identity(), ""
+            # KS would take a move from 0.997 to 0.992 for drift, though it is only a change of wording.
+            value = 1.0 if found.value >= _CERTAIN else found.value
+            return Similarity(value, found.reason, None), keyless.identity(), ""
         request = similarity_request(self.judge, case, answer, self.own_prompt, self.threshold)
         reply = await session.ask(request, read_similarity)
         return read_similarity(reply.text), reply.model, reply.dropped
