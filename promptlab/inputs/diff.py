@@ -39,6 +39,9 @@ def word_diff(old: str, new: str) -> list[Span]:
 
 
 def _changed_words(old: str, new: str) -> list[Span]:
+    if old.endswith("\n") and new.endswith("\n"):
+        shared = min(len(text) - len(text.rstrip("\n")) for text in (old, new))
+        return [*_changed_words(old[:-shared], new[:-shared]), ("same", old[-shared:])]
     before, after = _TOKEN.findall(old), _TOKEN.findall(new)
     if len(before) * len(after) > _MAX_CELLS:
         return [("removed", old), ("added", new)]

@@ -80,7 +80,7 @@ class Settings(BaseModel, metaclass=_Checked):
 
     def written(self) -> dict[str, Any]:
         """As a file would hold it."""
-        return self.model_dump(by_alias=True, exclude_defaults=True)
+        return self.model_dump(by_alias=True, exclude_defaults=True, exclude_none=True)
 
 
 class Versioned(Settings):

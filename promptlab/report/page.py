@@ -7,7 +7,7 @@ from typing import Literal
 from promptlab.inputs.diff import Span
 
 _GOOD, _BAD = ("BETTER", "PASS", "win"), ("WORSE", "BLOCK", "loss", "drifted")
-_CAUTION = ("MIXED", "REVIEW", "borderline", "missing", "unscored", "COULD_NOT_EVALUATE")
+_CAUTION = ("MIXED", "REVIEW", "borderline", "missing", "unscored", "unanswered", "COULD_NOT_EVALUATE")
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,13 @@ class Audit(Presentable):
                 f"Position bias: the answer shown first won {percent(self.position.first_rate)} of verdicts. "
                 "Judging both orders cancels the lean, but such a judge misses real differences."
             )
+        else:
+            # Among sound dimensions, one where the judge only guesses would not move the pooled rate.
+            found += [
+                f"Position bias on {name}: the answer shown first won {percent(bias.first_rate)} of verdicts."
+                for name, scores in self._side_by_side.groupby("dimension", sort=False)["score"]
+                if (bias := position_bias(scores.to_numpy(float))).marked
+            ]
         if judged >= MIN_CASES and flipped / judged > MOSTLY_FLIPPING:
             found.append(
                 f"The judge's flip rate is {percent(flipped / judged)}: "

@@ -112,6 +112,7 @@ class Plan(Presentable):
             else "at no cost"
         )
         rows = [_step_row(row) for row in self.steps.to_dict("records")]
+        needed = f"Up to {count(self.calls, 'new call')}, {price}" if self.calls else "No new calls"
         reach = (
             f"can reliably detect a preference of {percent(self.detectable_preference)} or more "
             "(50% is no difference)"
@@ -119,7 +120,7 @@ class Plan(Presentable):
             else "cannot reliably detect any difference"
         )
         return [
-            Text(f"Up to {count(self.calls, 'new call')}, {price}; {self.cached_calls:,} cached."),
+            Text(f"{needed}; {self.cached_calls:,} cached."),
             *(
                 [Table(["Step", "Model", "New calls", "Cached", "Tokens in / out", "Price"], rows)]
                 if rows

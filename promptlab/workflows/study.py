@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
-from itertools import chain, product, zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import pandas as pd
@@ -26,7 +26,7 @@ from promptlab.models.budget import Budget
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
 from promptlab.results.about import About
-from promptlab.results.labels import match_labels
+from promptlab.results.labels import check_labels
 from promptlab.results.steps import Dimensions, PromptDiff
 
 # These shape how replies are fetched, and not what they say.
@@ -170,12 +170,8 @@ class Study:
         if not self.experiment.labels_path.exists():
             return None
         labels = load_labels(self.experiment.labels_path)
-        # Matching them now shows a fault in the file before anything is paid for.
-        pairs = pd.DataFrame(
-            product([d.id for d in self.dimensions], self.frame["id"]), columns=["dimension", "id"]
-        )
         if len(self.experiment.rivals) == 1:
-            match_labels(labels, pairs, {}, (BASELINE, self.candidate()))
+            check_labels(labels, (BASELINE, self.candidate()))
         return labels
 
     @property
