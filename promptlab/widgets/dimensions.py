@@ -73,6 +73,7 @@ class DimensionPanel(Panel):
         self._tailor = self.button(
             "Tailor with the judge", lambda: self._job.start(lambda _: self._tailored())
         )
+        self.add_button = self.button("Add", self._add)
         self._job = Job(self, [self._tailor])
         self.lay_out(
             self._nudge,
@@ -80,7 +81,7 @@ class DimensionPanel(Panel):
             row(
                 captioned("New dimension", self.new_name, "0 1 224px"),
                 captioned("A good answer…", self.new_description, "1 1 280px"),
-                self.button("Add", self._add),
+                self.add_button,
             ),
             row(
                 self._tailor,

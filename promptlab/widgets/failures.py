@@ -36,11 +36,9 @@ class FailurePanel(Panel):
         self.outcome = Field(self, w.Dropdown(options=_OUTCOMES), lambda _: self._filter())
         self.search = Field(self, w.Text(placeholder="input or answer"), lambda _: self._filter())
         self.pager = Pager(self, self._draw)
-        calls = [
-            self.button(side.capitalize(), partial(self._label, side))
-            for side in ("baseline", "tie", "candidate")
-        ]
-        self._calls = row(self._question, *calls, middle=True)
+        sides = ("baseline", "tie", "candidate")
+        self.calls = {side: self.button(side.capitalize(), partial(self._label, side)) for side in sides}
+        self._calls = row(self._question, *self.calls.values(), middle=True)
         self.exports = Exports(self, state.stem, lambda: state.result)
         filters = {
             "Dimension": self.dimension,

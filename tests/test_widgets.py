@@ -1,0 +1,173 @@
+"""The widgets, driven from Python. test_browser.py drives them through JupyterLab."""
+
+from datetime import datetime
+
+import pytest
+import shop
+from conftest import ROOT
+
+import promptlab as pl
+from promptlab.widgets import Explorer, GateReview
+from promptlab.workflows.starter import init
+
+
+@pytest.fixture
+def path(server, write_experiment):
+    server.script = shop.script
+    return write_experiment(**shop.keys(server))
+
+
+@pytest.fixture
+def example(tmp_path):
+    init(tmp_path)
+    return tmp_path / "data/support/experiment.yaml"
+
+
+def shown(panel):
+    return panel._repr_mimebundle_()["text/html"]
+
+
+def run(bench):
+    panel = bench.run
+    panel.run_button.click()
+    panel.job.thread.join()
+    return panel
+
+
+def test_opening_the_workbench_changes_no_file(example):
+    assert "Shorter answers" in shown(pl.Workbench(example))
+    assert example.read_text() == (ROOT / "data/support/experiment.yaml").read_text()
+
+
+def test_a_prompt_is_saved_in_its_own_file_and_the_diff_follows(example):
+    panel = pl.Workbench(example).prompts
+    panel.candidate.widget.value = "Answer in rhyme."
+    assert (example.parent / "prompts/v2.md").read_text() == "Answer in rhyme."
+    assert "rhyme" in shown(panel)
+
+
+def test_a_prompt_edited_elsewhere_is_not_overwritten(example):
+    panel = pl.Workbench(example).prompts
+    (example.parent / "prompts/v2.md").write_text("From my editor.")
+    panel.candidate.widget.value += "x"
+    assert (example.parent / "prompts/v2.md").read_text() == panel.candidate.widget.value == "From my editor."
+    assert "changed elsewhere" in panel.message.value
+
+
+def test_an_upload_never_replaces_a_file_and_can_resolve_its_columns(example):
+    panel, original = pl.Workbench(example).prompts, (example.parent / "cases.csv").read_bytes()
+    content = memoryview(b"Frage;context\nWie?;So.\n")
+    panel.upload.value = (
+        {"name": "cases.csv", "content": content, "type": "", "size": 1, "last_modified": datetime.now()},
+    )
+    panel.roles["input"].widget.value = "Frage"
+    assert (example.parent / "cases.csv").read_bytes() == original
+    assert "1 case: input from “Frage”" in shown(panel)
+
+
+def test_dimensions_can_be_unticked_added_and_removed_but_not_all(path):
+    panel = pl.Workbench(path).dimensions
+
+    def ids():
+        return [dimension.id for dimension in pl.Experiment.load(path).dimensions]
+
+    panel.rows[shop.ODD_DIMENSION].ticked.widget.value = False
+    assert ids() == ["tone"]
+    panel.rows["tone"].ticked.widget.value = False
+    assert ids() == ["tone"] and panel.rows["tone"].ticked.widget.value
+    assert "at least one" in panel.message.value
+    panel.new_name.value, panel.new_description.value = "honest", "Makes no false promise."
+    panel.add_button.click()
+    panel.rows[shop.ODD_DIMENSION].ticked.widget.value = True
+    panel.remove("tone")
+    assert ids() == ["honest", shop.ODD_DIMENSION]
+
+
+def test_the_rule_form_saves_good_values_and_explains_bad_ones(path):
+    panel = pl.Workbench(path).graders
+    line = panel.rows["tone"]
+    line.buttons["rule"].click()
+    line.setting.widget.value = "many"
+    assert "max_words" in panel.message.value
+    line.setting.widget.value = "25"
+    line.condition.widget.value = "not_contains"
+    line.setting.widget.value = '["sorry", "alas"]'
+    rule = pl.Experiment.load(path).dimensions[0].rule
+    assert rule.written() == {"max_words": 25, "not_contains": ["sorry", "alas"]}
+
+
+def test_a_hosted_model_enables_what_the_local_one_cannot_grade(example):
+    bench = pl.Workbench(example)
+    dimensions, graders = bench.dimensions, bench.graders
+    assert dimensions.rows["tone"].ticked.widget.disabled
+    assert graders.rows["completeness"].buttons["pairwise"].disabled
+    graders.models["model"]["name"].widget.value = "openai/gpt-4o-2024-08-06"
+    assert dimensions.rows["tone"].ticked.widget.value and dimensions.rows["relevance"].ticked.widget.value
+    assert pl.Experiment.load(example).model.settings == {}, "the local model's max_tokens is not kept"
+
+
+def test_the_run_button_gives_the_result_that_python_does(path, server):
+    bench = pl.Workbench(path)
+    assert "MIXED" in shown(run(bench))
+    calls = len(server.calls)
+    assert pl.compare(path, progress=False).summary.equals(pl.load_run(path).summary)
+    assert len(server.calls) == calls
+
+
+def test_a_result_is_stale_only_while_the_settings_differ(path):
+    bench = pl.Workbench(path)
+    run(bench)
+    table, description = bench.table, bench.dimensions.rows["tone"].description.widget
+    description.value = "Is warm."
+    assert "Stale" in shown(table)
+    description.value = "Is kind."
+    assert "Stale" not in shown(table)
+
+
+def test_a_budget_stop_appears_in_the_widget(path, server):
+    bench = pl.Workbench(path)
+    bench.run.budget["max_calls"].widget.value = "7"
+    panel = run(bench)
+    assert "budget" in panel.message.value and len(server.calls) == 7
+    assert not panel.run_button.disabled
+
+
+def test_the_failure_browser_filters(path):
+    panel = Explorer(pl.compare(path, progress=False)).failures
+    panel.column.widget.value = "topic"
+    panel.value.widget.value = "returns"
+    assert "1 of 15" in shown(panel)
+    panel.search.widget.value = "question 28"
+    assert "1 of 1<" in shown(panel) and "kind reply to Question 28" in shown(panel)
+    panel.dimension.widget.value = shop.ODD_DIMENSION
+    assert "No case matches" in shown(panel)
+
+
+def test_a_label_from_the_failure_list_never_corrects_the_verdict(path):
+    bench = pl.Workbench(path)
+    run(bench)
+    bench.failures.calls["candidate"].click()
+    result = pl.load_run(path)
+    assert list(result.audit.disagreements["label"]) == ["win"]
+    assert "calibration" not in result.to_dict()["by_dimension"]["tone"]
+
+
+def test_promoting_an_attempt_makes_it_the_baseline(path):
+    bench = pl.Workbench(path)
+    run(bench)
+    bench.history.promote.click()
+    assert "Be curt." in pl.Experiment.load(path).baseline.text
+    assert "Be curt." in bench.prompts.baseline.widget.value
+
+
+def test_gate_sliders_decide_again_with_no_call_and_accept_records_the_note(server, write_experiment):
+    server.script = lambda call: {"similarity_score": 0.82, "justification": "Near.", "drift_flag": False}
+    path = write_experiment(candidate={"function": "builtins:repr"}, judge=server.model("judge"))
+    review = GateReview(path, pl.gate(path, progress=False))
+    assert review.run.decision == "BLOCK"
+    review.sliders["min_mean"].widget.value = 0.8
+    assert (review.run.decision, len(server.calls)) == ("PASS", 30)
+    review.note.value = "Terse but right."
+    review.accept.click()
+    again = pl.gate(path, progress=False)
+    assert (again.decision, again.baseline.accepted["note"]) == ("PASS", "Terse but right.")
