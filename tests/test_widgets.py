@@ -96,6 +96,11 @@ def test_the_rule_form_saves_good_values_and_explains_bad_ones(path):
     assert rule.written() == {"max_words": 25, "not_contains": ["sorry", "alas"]}
 
 
+def test_a_description_that_restates_the_limit_follows_it(example):
+    pl.Workbench(example).graders.rows["conciseness"].setting.widget.value = "35"
+    assert pl.Experiment.load(example).dimensions[0].description == "At most 35 words."
+
+
 def test_a_hosted_model_enables_what_the_local_one_cannot_grade(example):
     bench = pl.Workbench(example)
     dimensions, graders = bench.dimensions, bench.graders

@@ -64,6 +64,10 @@ def recommended_grader(dimension: Dimension, columns: Collection[str]) -> Grader
     return _TEMPLATES.get(dimension.id, ("", None))[1] or "pairwise"
 
 
+def word_limit_text(limit: int | None) -> str:
+    return f"At most {limit} words."
+
+
 def with_grader(dimension: Dimension, columns: Collection[str]) -> Dimension:
     return dimension.model_copy(update={"grader": dimension.grader or recommended_grader(dimension, columns)})
 
@@ -76,7 +80,7 @@ def ranked_dimensions(change: Change, columns: Collection[str]) -> list[Dimensio
             name = "no_hallucination"
         description, rule = _TEMPLATES[name][0], None
         if name == "conciseness" and change.word_limit:
-            description, rule = f"At most {change.word_limit} words.", Rule(max_words=change.word_limit)
+            description, rule = word_limit_text(change.word_limit), Rule(max_words=change.word_limit)
         elif name == "output_format" and change.asks_for_json:
             description, rule = "Is valid JSON.", Rule(json=True)
         dimension = Dimension(id=name, description=description, rule=rule, why=why)

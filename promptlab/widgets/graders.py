@@ -9,7 +9,7 @@ import ipywidgets as w
 from promptlab.errors import PromptlabError
 from promptlab.inputs.dimensions import Dimension, Rule
 from promptlab.inputs.experiment import Experiment
-from promptlab.inputs.suggestions import recommended_grader
+from promptlab.inputs.suggestions import recommended_grader, word_limit_text
 from promptlab.report.page import Facts, Text
 from promptlab.results.steps import GRADERS
 from promptlab.widgets.dimensions import change
@@ -58,6 +58,7 @@ class _Row(w.VBox):  # type: ignore[misc]
 
     def mirror(self, dimension: Dimension, study: Study) -> None:
         self._rule = dimension.rule.written() if dimension.rule else {}
+        self._description = dimension.description
         blocked = {
             g: why for g in GRADERS if (why := study.obstacle(dimension.model_copy(update={"grader": g})))
         }
@@ -94,7 +95,11 @@ class _Row(w.VBox):  # type: ignore[misc]
             value = json.loads(text) if text[:1] == _STRUCTURED.get(key) else text or None
         except ValueError as error:
             raise PromptlabError(f"{key}: this is not valid JSON ({error}). Correct it.") from None
-        self._change(rule=Rule(**self._rule | {key: value}).written())
+        rule = Rule(**self._rule | {key: value})
+        # A description that only restates the limit must not contradict the new one.
+        restated = rule.max_words and self._description == word_limit_text(self._rule.get("max_words"))
+        description = word_limit_text(rule.max_words) if restated else self._description
+        self._change(rule=rule.written(), description=description)
 
 
 class GraderPanel(Panel):

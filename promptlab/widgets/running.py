@@ -54,7 +54,7 @@ class RunPanel(Panel):
             *(
                 [banner(bench.result), *spent(bench.result.about)]
                 if bench.result and fresh
-                else bench.standing() * bench.stale
+                else bench.standing()[-1:] * bench.stale
             )
         )
         if bench.study is not self._planned:

@@ -79,14 +79,19 @@ class Bench(Showing):
             self.study, self.problem, result = None, "", result or self.result
             try:
                 self.experiment = Experiment.load(self.path)
-                result = self._latest(result)
-                self.study = Study(self.experiment)
+                try:
+                    self.study = Study(self.experiment)
+                finally:
+                    result = self._latest(result)
             except PromptlabError as error:
                 self.problem = str(error)
             self.stale = result is not None and (
                 self.study is None or self.study.fingerprint != result.about.fingerprint
             )
             self.show(result)
+
+    def standing(self) -> list[Block]:
+        return [*self.trouble(), *super().standing()]
 
     def trouble(self) -> list[Block]:
         return [Text(self.problem, "warning")] if self.problem else []
