@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -102,11 +103,18 @@ class Holding:
                 await asyncio.sleep(0.005)
         return fair(call)
 
+    def drain(self, server):
+        """Let the held calls end, even those whose client has gone."""
+        self.open = True
+        until(lambda: not server.active)
+
 
 @contextmanager
 def started(*arguments):
     """The command line in a process of its own, which does not outlive the test."""
     line = [sys.executable, "-m", "promptlab", *map(str, arguments)]
+    # A shell's background job ignores SIGINT, and a child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process

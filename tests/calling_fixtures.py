@@ -1,5 +1,6 @@
 """Fixtures for the tests of the call path."""
 
+import gc
 import os
 
 import pytest
@@ -16,6 +17,10 @@ def quick(monkeypatch):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_AUTH_TOKEN", "_API_BASE", "_BASE_URL")):
             monkeypatch.delenv(name)
+    # Scanning all that litellm and pandas have loaded takes a fifth of these tests' time.
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

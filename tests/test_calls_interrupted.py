@@ -1,12 +1,12 @@
 """However a run ends, what it paid for is kept."""
 
+import asyncio
 import json
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from calling import CALLS_PER_CASE, PATIENCE, Holding, assert_clean, fair, identity, started, until
+from calling import CALLS_PER_CASE, PATIENCE, Holding, assert_clean, fair, identity, judging, started, until
 from scripted import failure
 
 import promptlab as pl
@@ -24,7 +24,7 @@ def held(job):
     """The job's file. The server holds every call after the twentieth."""
     job.server.script = Holding(20)
     yield job.write(model=job.model(concurrency=4))
-    job.server.script.open = True
+    job.server.script.drain(job.server)
 
 
 def test_stop_keeps_the_replies_in_flight(job, held, monkeypatch):
@@ -98,19 +98,20 @@ def test_after_kill_9_only_the_calls_in_flight_are_repeated(job, held):
 
 
 def test_a_fatal_error_keeps_the_replies_in_flight(sdk_job):
-    holding = Holding(20)
+    holding = Holding(0)
 
-    def script(call):
-        if holding.held and not holding.open:
-            threading.Timer(0.1, setattr, (holding, "open", True)).start()
-            return failure(402)
-        return holding(call)
+    async def script(call):
+        if not judging(call):
+            return await holding(call) if call.user == "Question 9" else fair(call)
+        await asyncio.to_thread(until, lambda: holding.held)
+        asyncio.get_running_loop().call_later(0.1, setattr, holding, "open", True)
+        return failure(402)
 
     sdk_job.server.script = script
     with pytest.raises(pl.PromptlabError, match="Add credit"):
-        sdk_job.run(model=sdk_job.model(timeout=PATIENCE))
-    sdk_job.server.script = fair
-    assert sdk_job.run().about.spend["cached"] == holding.seen > 20
+        sdk_job.run(judge=sdk_job.model("judge"))
+    answers = sum(not judging(call) for call in sdk_job.server.calls)
+    assert pl.plan(sdk_job.write()).steps["cached_calls"].sum() == answers
 
 
 def test_two_processes_share_a_new_cache(sdk_job):

@@ -1,12 +1,11 @@
 """Single calls: what is sent, and how each kind of reply is read."""
 
-import asyncio
 import json
 
 import psutil
 import pytest
 from aiohttp import web
-from calling import ask, assert_clean, fair, judging
+from calling import Holding, ask, assert_clean, fair, judging
 from scripted import Call, Server, completion, failure
 
 import promptlab as pl
@@ -29,9 +28,10 @@ def test_the_libraries_add_no_retries_of_their_own(job, tmp_path, status):
 
 
 def test_a_call_that_never_ends_names_the_timeout(job, tmp_path):
-    job.server.script = lambda call: asyncio.sleep(600)
+    job.server.script = Holding(0)
     with pytest.raises(CallError, match="raise its `timeout`"):
         ask(tmp_path, job.model(timeout=0.05))
+    job.server.script.drain(job.server)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,13 @@ def test_a_self_hosted_server_gets_nothing_from_the_openai_account(sdk_job, tmp_
     assert [call.headers.get("authorization") for call in sdk_job.server.calls] == [None, f"Bearer {OWN_KEY}"]
 
 
+def test_openai_itself_gets_the_openai_key(server, tmp_path, keys, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    server.script = fair
+    assert ask(tmp_path, {"name": "openai/gpt-4o-2024-08-06"}).cost == pytest.approx(0.00045)
+    assert [call.headers["authorization"] for call in server.calls] == [f"Bearer {OPENAI_KEY}"]
+
+
 def test_each_model_gets_only_its_own_key(job, keys):
     job.run(judge=job.model("judge", api_key_env="GATEWAY_PASS"))
     assert all((OWN_KEY in str(call.headers)) == judging(call) for call in job.server.calls)

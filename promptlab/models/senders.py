@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import time
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +41,8 @@ def import_litellm() -> Any:
     litellm.suppress_debug_info = True
     # Its log quotes providers' errors, and those can quote a key.
     logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
+    # Some of its adapters make pydantic warn about litellm's own types, which no user can act on.
+    warnings.filterwarnings("ignore", ".*`ReadOnly` qualifier", UserWarning, "pydantic")
     atexit.register(loop.run_at_exit, litellm.close_litellm_async_clients)
     return litellm
 

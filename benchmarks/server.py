@@ -1,0 +1,63 @@
+"""The benchmarks' model server on 127.0.0.1. It prints its address, and runs until its stdin closes.
+
+A model's name is its delay in seconds. GET /calls gives the number of calls since the last GET.
+"""
+
+import asyncio
+import json
+import re
+import sys
+
+from aiohttp import web
+
+_FIRST_IS_GOOD = re.compile(r"<answer_A[^>]*>\s*Good")
+_SCORE = {"similarity_score": 0.9, "justification": "The same.", "drift_flag": False, "drift_reason": None}
+
+
+def reply(text: str) -> str:
+    if "<new_answer" in text:
+        return json.dumps(_SCORE)
+    if "<answer_A" not in text:
+        return text
+    first = bool(_FIRST_IS_GOOD.search(text))
+    # One verdict in the form of each tool, so that both read the same bytes.
+    return json.dumps({"reason": "It is more helpful.", "winner": "A" if first else "B", "score": int(first)})
+
+
+async def serve() -> None:
+    calls = 0
+
+    async def complete(request: web.Request) -> web.Response:
+        nonlocal calls
+        body = await request.json()
+        calls += 1
+        await asyncio.sleep(float(body["model"]))
+        message = {"role": "assistant", "content": reply("\n".join(m["content"] for m in body["messages"]))}
+        return web.json_response(
+            {
+                "id": "1",
+                "object": "chat.completion",
+                "created": 1,
+                "model": body["model"],
+                "choices": [{"index": 0, "finish_reason": "stop", "message": message}],
+                "usage": {"prompt_tokens": 300, "completion_tokens": 20, "total_tokens": 320},
+            }
+        )
+
+    async def count(request: web.Request) -> web.Response:
+        nonlocal calls
+        counted, calls = calls, 0
+        return web.json_response(counted)
+
+    app = web.Application()
+    app.add_routes([web.post("/v1/chat/completions", complete), web.get("/v1/calls", count)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
+    print(f"http://127.0.0.1:{runner.addresses[0][1]}/v1", flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+    await runner.cleanup()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve())
