@@ -13,14 +13,14 @@ import click
 
 from promptlab import __version__
 from promptlab.errors import PromptlabError
-from promptlab.files import writing
+from promptlab.files import refuse_overwriting, writing
 from promptlab.redaction import redact
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXPORTS = {
     "html": "Write the report.",
     "markdown": "Write a summary for a pull request.",
-    "csv": "Write every case, for a spreadsheet.",
+    "csv": "Write each case's result, for a spreadsheet.",
     "comparisons": "Write the judgments, as `pairwise` reads them.",
     "junit": "Write JUnit XML.",
 }
@@ -58,15 +58,29 @@ def _outputs(*kinds: str) -> Callable[[Any], Any]:
     return add
 
 
-def _present(work: Callable[[], Any], as_json: bool, **paths: Path | None) -> Any:
+def _files_of(experiment: Path) -> list[Path]:
+    from promptlab.inputs.experiment import Experiment
+
+    return Experiment.load(experiment).files
+
+
+def _present(
+    work: Callable[[], Any], inputs: Sequence[Path | None], as_json: bool, **paths: Path | None
+) -> Any:
+    refuse_overwriting(inputs, paths.values())
     # Whatever the user's own functions print must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         result = work()
-    click.echo(redact(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else repr(result)))
-    for kind, path in paths.items():
-        if path:
+    wanted = {kind: path for kind, path in paths.items() if path}
+    try:
+        # The files come first, since a reader such as `head` can end the process by closing the pipe.
+        for kind, path in wanted.items():
             getattr(result, f"to_{kind}")(path)
-            click.echo(f"Wrote {path}", err=True)
+    finally:
+        shown = json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else repr(result)
+        click.echo(redact(shown))
+    for path in wanted.values():
+        click.echo(f"Wrote {path}", err=True)
     return result
 
 
@@ -116,6 +130,7 @@ def compare(
     if dry_run:
         _present(
             lambda: comparing.plan(file, confirm=confirm, refresh=refresh),
+            _files_of(file),
             outputs["as_json"],
             html=outputs["html"],
             markdown=outputs["markdown"],
@@ -123,6 +138,7 @@ def compare(
         return 0
     result = _present(
         lambda: comparing.compare(file, stop_early=stop_early, confirm=confirm, refresh=refresh, dask=dask),
+        _files_of(file),
         **outputs,
     )
     if result.calls_failed:
@@ -166,6 +182,7 @@ def pairwise(
         raise click.UsageError("Give --comparisons FILE, or --self-test.")
     result = _present(
         lambda: analysis.analyze(rows, candidate, baseline, labels=labels, cases=cases, n_resamples=n_iter),
+        [rows, labels, cases],
         **outputs,
     )
     return int(result.exit_code(require))
@@ -193,6 +210,7 @@ def gate(
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
     run = _present(
         lambda: gating.gate(file, baseline=False if no_baseline else baseline, save=save, dask=dask),
+        [*_files_of(file), baseline],
         **outputs,
     )
     click.echo(f"The run is saved in {save or run.path}", err=True)
@@ -207,7 +225,8 @@ def accept(file: Path, run: Path, note: str) -> None:
     """Make a run of the gate the baseline, and record the note."""
     from promptlab.workflows import gating
 
-    click.echo(f"The baseline is now {gating.accept(file, run, note).path}. Commit it.")
+    accepted = gating.accept(file, run, note)
+    click.echo(f"The baseline is now {accepted.path}. Commit it. {accepted.acceptance}")
 
 
 @cli.command()
@@ -231,7 +250,7 @@ def blame(
         click.echo(f"{plan!r}\n", err=True)
         return blaming.blame(file, dimension, candidate=candidate, refresh=refresh, dask=dask)
 
-    result = _present(work, **outputs)
+    result = _present(work, _files_of(file), **outputs)
     if not dry_run and result.calls_failed:
         raise PromptlabError(result.outage)
 

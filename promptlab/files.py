@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -51,6 +51,13 @@ def write_atomically(path: StrPath, content: str | bytes) -> Path:
 def export(path: StrPath, text: str) -> Path:
     """Write something that people will pass on, with no key in it."""
     return write_atomically(path, redact(text))
+
+
+def refuse_overwriting(inputs: Iterable[StrPath | None], outputs: Iterable[StrPath | None]) -> None:
+    used = {Path(path).resolve() for path in inputs if path}
+    for path in outputs:
+        if path and Path(path).is_file() and Path(path).resolve() in used:
+            raise PromptlabError(f"{path} is one of this run's inputs. Write the output under another name.")
 
 
 def state_folder(beside: Path) -> Path:

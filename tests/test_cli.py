@@ -231,3 +231,13 @@ def test_the_reference_names_every_key_and_every_public_name(run, write_experime
     names |= {key for keys in (*printed, printed[0]["by_dimension"]["good"], *frames) for key in keys}
     text = REFERENCE.read_text()
     assert [name for name in sorted(names) if f"`{name}`" not in text and f"`{name}(" not in text] == []
+
+
+@pytest.mark.parametrize("target", ["cases.jsonl", "experiment.yaml"])
+def test_an_export_never_replaces_an_input(run, write_experiment, tmp_path, target):
+    path = write_experiment(**stored_answers(12, "bad", "good"), dimensions=[GOOD])
+    before = (tmp_path / target).read_bytes()
+    for arguments in (["compare", path, "--csv", target], ["gate", path, "--save", target]):
+        ended = run(*arguments)
+        assert ended.code == 1 and "inputs" in ended.err
+    assert (tmp_path / target).read_bytes() == before

@@ -15,7 +15,7 @@ import regex
 from promptlab.errors import PromptlabError
 from promptlab.inputs.diff import count_words
 from promptlab.inputs.dimensions import Rule
-from promptlab.inputs.functions import Binding, Importer
+from promptlab.inputs.functions import Binding, Importer, describe_crash
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.text import read_text
 from promptlab.inputs.yaml_file import parse_yaml
@@ -59,9 +59,7 @@ class RuleCheck:
             async with self._at_once:
                 result = await call_user(self._function, answer, case.row)
         except Exception as error:
-            raise CallError(
-                redact_error(f"The rule's function raised {type(error).__name__}: {error}")
-            ) from None
+            raise CallError(f"The rule's function raised {describe_crash(error)}") from None
         value, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
         if not isinstance(value, numbers.Real | np.bool_) or not 0 <= float(value) <= 1:
             shown = redact_error(repr(value))[:60]

@@ -46,6 +46,11 @@ class Rule(Settings):
     def _function_by_name(self, serialize: Any) -> Any:
         return serialize(self) | ({"function": function_name(self.function)} if self.function else {})
 
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, data: Any) -> Any:
+        return {"function": data} if callable(data) else data
+
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
         if not self.written():

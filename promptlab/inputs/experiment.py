@@ -136,6 +136,13 @@ class Experiment(Versioned):
         return self.folder / (self.labels or "labels.jsonl")
 
     @property
+    def files(self) -> list[Path]:
+        """The files that it is read from."""
+        sources = [*self.sources.values(), self.judge_prompt]
+        named = [self.path, self.cases, self.labels_path, self.baseline_run, *(s.file for s in sources if s)]
+        return [self.folder / path for path in named if isinstance(path, str | os.PathLike)]
+
+    @property
     def cases_source(self) -> Any:
         return self.folder / self.cases if isinstance(self.cases, str | os.PathLike) else self.cases
 

@@ -3,7 +3,9 @@
 import importlib
 import inspect
 import sys
+import sysconfig
 import threading
+import traceback
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -40,7 +42,7 @@ class Importer:
             try:
                 self._modules[module] = self._import(module)
             except (Exception, SystemExit) as error:
-                cause = redact_error(f"{type(error).__name__}: {error}")
+                cause = describe_crash(error)
                 raise PromptlabError(
                     f'{owner}: cannot import "{module}" ({cause}). It must be installed or beside '
                     "the experiment file, and run without errors."
@@ -133,3 +135,16 @@ class Binding:
             if self._first_keyword
             else self.function(first, **named)
         )
+
+
+def describe_crash(error: BaseException) -> str:
+    """The error, and the last line of the user's own code that it passed through."""
+    ours = str(Path(__file__).parent.parent)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((ours, *map(sysconfig.get_path, ("stdlib", "purelib"))))
+    ]
+    where = f" ({Path(frames[-1].filename).name} line {frames[-1].lineno})" if frames else ""
+    # Cut only after redacting, since half of a key is not recognised.
+    return f"{type(error).__name__}: {redact_error(str(error))[:500]}{where}"

@@ -10,14 +10,23 @@ from promptlab.inputs.tables import column_key, find_column
 
 # After the role's own name, each group is tried in turn. Two matches within a group are ambiguous.
 _NAMES = {
-    "id": ["case_id test_id sample_id example_id"],
-    "input": ["question user_input query messages inputs", "prompt instruction user_message message text"],
+    "id": ["case_id test_id sample_id example_id", "编号"],
+    "input": [
+        "question user_input query messages inputs",
+        "prompt instruction user_message message text",
+        "问题",
+    ],
     "reference": [
         "expected_output expected_answer expected_response expected reference_answer reference_output "
-        "ground_truth ideal ideal_answer target golden_answer gold_answer correct_answer"
+        "ground_truth ideal ideal_answer target golden_answer gold_answer correct_answer",
+        "标准答案 参考答案",
     ],
     "references": ["ground_truths accepted_answers"],
-    "context": ["retrieval_context retrieved_contexts retrieved_context contexts", "reference_contexts"],
+    "context": [
+        "retrieval_context retrieved_contexts retrieved_context contexts",
+        "reference_contexts",
+        "上下文",
+    ],
 }
 # Some tools keep the reference under these names, and others the answer under test.
 _AMBIGUOUS = ["answer", "answers", "output"]
@@ -68,6 +77,10 @@ def assign_roles(
             f'reference, set `columns: {{reference: {unsure[0]}}}`; if not, `columns: {{reference: ""}}`.'
         )
     return {role: roles[role] for role in _NAMES if role in roles}
+
+
+def named_like(role: str, column: str) -> bool:
+    return bool(_by_name(role, [column]))
 
 
 def _chosen(table: pd.DataFrame, columns: Mapping[str, str | None]) -> dict[str, str]:

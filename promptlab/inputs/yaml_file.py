@@ -69,6 +69,8 @@ def _explain(error: Exception, text: str, name: str) -> PromptlabError:
         "[:-]\u00a0|^ *\u00a0", "\n".join(text.split("\n")[max(line - 1, 0) : line + 1]), re.MULTILINE
     ):
         remedy = "A no-break space, as copied from a web page, is on or above this line. Type a plain space."
+    elif re.search(r"\{.*[，：]", "".join(text.split("\n")[line : line + 1])):
+        remedy = 'Between braces, write "," and ": " in place of the full-width "，" and "：".'
     start = f", in the part that starts on line {opened.line + 1}" if opened and opened.line != line else ""
     return PromptlabError(f"{where}: not valid YAML ({problem}{start}). {remedy}")
 

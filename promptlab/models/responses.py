@@ -68,8 +68,7 @@ def answer_text(value: Any) -> str:
 
     Tool calls lose their random ids, so that the same calls give the same text.
     """
-    if hasattr(value, "model_dump"):
-        value = value.model_dump()
+    value = [_as_data(item) for item in value] if isinstance(value, list) else _as_data(value)
     if isinstance(value, list) and value and all(isinstance(v, dict) and "function" in v for v in value):
         value = {"tool_calls": value}
     if not isinstance(value, Mapping) or not ("tool_calls" in value or {"role", "content"} <= value.keys()):
@@ -84,6 +83,10 @@ def answer_text(value: Any) -> str:
     return as_text(own | text | {"tool_calls": [_tool_call(call) for call in calls]})
 
 
+def _as_data(value: Any) -> Any:
+    return value.model_dump() if hasattr(value, "model_dump") else value
+
+
 def _content(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
@@ -94,7 +97,7 @@ def _content(message: Mapping[str, Any]) -> str:
 
 
 def _tool_call(call: Any) -> Any:
-    call = call.model_dump() if hasattr(call, "model_dump") else call
+    call = _as_data(call)
     if not isinstance(call, Mapping):
         return call
     inner = call["function"] if isinstance(call.get("function"), Mapping) else call

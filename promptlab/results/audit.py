@@ -139,7 +139,9 @@ class Audit(Presentable):
             parts.append(f"flip rate {percent(flipped / judged)}, true ties {percent(ties / judged)}")
         if decided := [bias for bias in self.length.values() if bias.n]:
             longer = sum(bias.longer_rate * bias.n for bias in decided) / sum(bias.n for bias in decided)
-            parts.append(f"the longer answer won {percent(longer)}")
+            parts.append(
+                f"the longer answer won {percent(longer)}, which is a bias only if length is no merit"
+            )
         line = [Text(f"Judge checks: {'; '.join(parts)}.", "quiet")] if parts else []
         return [*(Text(warning, "warning") for warning in self.warnings), *line]
 

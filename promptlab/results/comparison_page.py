@@ -152,7 +152,7 @@ def remarks(result: Comparison) -> list[Block]:
         (f.tally.counts.n for f in result.findings.values() if f.method.sampling != "stopped"),
         default=ADVISED_CASES,
     )
-    if fewest < ADVISED_CASES:
+    if fewest < ADVISED_CASES and not result.calls_failed:
         warnings.append(
             f"With {count(fewest, 'case')}, only a large difference can show. Add more cases, to at "
             f"least {ADVISED_CASES}."

@@ -16,7 +16,9 @@ from promptlab.report.exports import JUnitCase, csv_text, junit_text
 from promptlab.report.page import Block
 from promptlab.results.about import About
 from promptlab.results.base import Presentable, number, written
+from promptlab.results.method import outage
 from promptlab.stats.drift import Check, Outcome, ks_gap, run_checks, worst
+from promptlab.stats.verdicts import too_many_missing
 
 BORDERLINE = 0.05
 
@@ -118,7 +120,9 @@ class RegressionRun(Presentable):
             why = " ".join(check.reason for check in harsher if check.outcome != "PASS")
             value = f"{failed.sum()} unanswered"
             reason = f"With the {value} counted as zeros: {why}"
-            checks.append(Check("Unanswered as zeros", value, "still passes", worst(harsher), reason))
+            checks.append(
+                Check("Unanswered as zeros", value, "the checks must still pass", worst(harsher), reason)
+            )
         return checks
 
     @property
@@ -136,10 +140,21 @@ class RegressionRun(Presentable):
             (c for c in self.checks if c.outcome != "PASS"), key=lambda c: c.outcome != self.decision
         )
         reasons = [check.reason for check in failing] or ["Every check is within its threshold."]
+        if too_many_missing(int(self.scores.isna().sum()), int(self.scores.count())):
+            reasons.insert(0, outage(self.scored))
         if self.baseline:
             return reasons
         checked = "the mean is" if self.thresholds.max_flagged is None else "the mean and max_flagged are"
         return [*reasons, f"There is no baseline, so only {checked} checked, and not the change over time."]
+
+    @property
+    def acceptance(self) -> str:
+        """What was accepted, for whoever accepted it."""
+        decision = (self.accepted or {}).get("decision", self.decision)
+        unscored = int(self.scores.isna().sum())
+        told = f"That run was decided {decision}, with a mean of {self.mean:.3f} and {unscored} unscored."
+        low = " Its mean is below min_mean, so runs like it will still be blocked."
+        return told + low * (self.mean < self.thresholds.min_mean)
 
     @cached_property
     def pairs(self) -> pd.DataFrame:

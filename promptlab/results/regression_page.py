@@ -27,7 +27,7 @@ def verdict(run: RegressionRun) -> list[Block]:
     unscored = int(run.scores.isna().sum())
     errors = (
         [f"Unscored: {count(unscored, 'pair')}. The commonest error: {commonest_error(run.scored)}"]
-        if unscored
+        if unscored and not first.endswith(commonest_error(run.scored))
         else []
     )
     return [
@@ -53,7 +53,9 @@ def queue_cards(run: RegressionRun, start: int, stop: int | None) -> list[Card]:
 
 
 def _card(row: dict[Any, Any]) -> Card:
-    scores = [f"{score:.2f}" for score in (row["baseline_score"], row["similarity_score"]) if as_text(score)]
+    old, new = (
+        f"{row[key]:.2f}" if as_text(row[key]) else "" for key in ("baseline_score", "similarity_score")
+    )
     answers = [("Baseline answer", row["baseline_answer"]), ("New answer", row["answer"])]
     notes = {
         as_text(row[key]): label
@@ -61,7 +63,7 @@ def _card(row: dict[Any, Any]) -> Card:
     }
     return Card(
         row["id"],
-        [(Badge(row["status"]), " → ".join(scores))],
+        [(Badge(row["status"]), f"{old} → {new or 'none'}" if old else new)],
         [("Question", row["question"])],
         [
             ("Reference", "\nor: ".join(row["references"])),

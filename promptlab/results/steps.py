@@ -15,6 +15,7 @@ from promptlab.report.page import Block, Card, Cards, Diff, Facts, Heading, Quot
 from promptlab.results.base import Presentable
 from promptlab.spend import dollars
 
+SUGGESTED = "They are suggested from this edit; list `dimensions` in the experiment to keep them."
 GRADERS = {
     "rule": "Code checks each answer, at no cost.",
     "reference": "The judge holds both answers against the reference.",
@@ -74,6 +75,9 @@ class Plan(Presentable):
     judge_requests: dict[str, Messages] = field(default_factory=dict)
     """For each dimension, the messages that the judge gets for the first case."""
     notes: list[str] = field(default_factory=list)
+    dimensions: list[str] = field(default_factory=list)
+    suggested: bool = False
+    """Whether the dimensions are suggestions, since the experiment names none."""
 
     @property
     def calls(self) -> int:
@@ -93,7 +97,15 @@ class Plan(Presentable):
             name: int(self.steps[name].sum())
             for name in ("calls", "cached_calls", "input_tokens", "output_tokens")
         }
-        names = ("cost", "n_cases", "detectable_preference", "columns", "judge_requests", "notes")
+        names = (
+            "cost",
+            "n_cases",
+            "detectable_preference",
+            "columns",
+            "dimensions",
+            "judge_requests",
+            "notes",
+        )
         return totals | {name: getattr(self, name) for name in names}
 
     def requests(self) -> list[Block]:
@@ -131,6 +143,7 @@ class Plan(Presentable):
                 f"Columns: {', '.join(f'{role} from “{column}”' for role, column in self.columns.items())}.",
                 "quiet",
             ),
+            Text(f"Dimensions: {', '.join(self.dimensions)}. {SUGGESTED * self.suggested}", "quiet"),
             *(Text(note, "warning") for note in self.notes),
             *(self.requests() if full else []),
         ]

@@ -69,7 +69,12 @@ def run_checks(
         checks.append(
             _check("Drifted pairs", f"{flagged}", f"at most {most}", flagged > most, "REVIEW", reason)
         )
-    return checks if baseline is None else checks + _against(new, baseline.dropna(), limits)
+    # With too few scores of its own, a run says nothing about the baseline.
+    return (
+        checks
+        if baseline is None or worst(checks) == "COULD_NOT_EVALUATE"
+        else checks + _against(new, baseline.dropna(), limits)
+    )
 
 
 def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -> list[Check]:
@@ -86,7 +91,7 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
     dropped = not _over(MIN_DROP, drop)
     paired = _check(
         "Drop on the same questions",
-        f"{drop:.3f} (p = {p:.2g})",
+        f"{drop:z.3f} (p = {p:.2g})",
         f"under {MIN_DROP}, or p over {REVIEW_P} (blocks at {BLOCK_P})",
         dropped and p <= REVIEW_P,
         "BLOCK" if p <= BLOCK_P else "REVIEW",
@@ -102,7 +107,7 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
         overlap,
         paired,
         _check("KS statistic", f"{ks:.3f}", f"at most {max_ks:g}", shifted, "REVIEW", moved),
-        _check("Growth of the spread", f"{growth:+.3f}", f"at most {max_growth:g}", _over(growth, max_growth),
+        _check("Growth of the spread", f"{growth:+z.3f}", f"at most {max_growth:g}", _over(growth, max_growth),
                "REVIEW", grew),
     ]  # fmt: skip
 

@@ -90,6 +90,4 @@ class GateReview(Panel):
 
     def _accept(self) -> None:
         accepted = accept(self._path, self.run, self.note.value)
-        self.message.show(
-            Text(f"This run is now the baseline. Commit {accepted.path.name if accepted.path else 'it'}.")
-        )
+        self.message.show(Text(f"This run is now the baseline. Commit its file. {accepted.acceptance}"))

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from promptlab.errors import PromptlabError, did_you_mean
-from promptlab.inputs.functions import Binding
+from promptlab.inputs.functions import Binding, describe_crash
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.roles import ROLES
 from promptlab.inputs.settings import Source
@@ -18,7 +18,7 @@ from promptlab.models.loop import call_user, in_thread
 from promptlab.models.request import TIMEOUT, CallError, Reply, Request
 from promptlab.models.responses import answer_text
 from promptlab.models.session import Session
-from promptlab.redaction import redact, redact_error
+from promptlab.redaction import redact
 from promptlab.workflows.study import Study
 
 
@@ -106,9 +106,7 @@ class Answerer:
                     raise CallError(
                         f"The function did not return within {limit:g} s. Raise the model's `timeout`."
                     ) from None
-                # Cut only after redacting, since half of a key is not recognised.
-                said = redact_error(str(error))[:500]
-                raise CallError(f"The function raised {type(error).__name__}: {said}") from None
+                raise CallError(f"The function raised {describe_crash(error)}") from None
 
 
 def _answers_column(cases: pd.DataFrame, name: str) -> str | None:

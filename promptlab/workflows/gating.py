@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from promptlab.errors import PromptlabError
-from promptlab.files import StrPath, digest, state_folder
+from promptlab.files import StrPath, digest, refuse_overwriting, state_folder
 from promptlab.frames import Frame
 from promptlab.graders.keyless import Unreadable
 from promptlab.graders.similarity import Scorer
@@ -46,6 +46,7 @@ def gate(
     """
     study = Study(experiment)
     experiment, earlier = study.experiment, _baseline(study.experiment, baseline, save)
+    refuse_overwriting(experiment.files, [save])
     study.require("reference", "the gate")
     own_prompt = experiment.judge_prompt.prompt(experiment.folder) if experiment.judge_prompt else None
     if experiment.judge_prompt and own_prompt is None:

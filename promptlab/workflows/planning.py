@@ -79,6 +79,6 @@ def rehearse(study: Study, trial: Trial, notes: Sequence[str] = ()) -> Plan:
         "This is over the budget, so the run may stop part way. Running again resumes it." * bool(over),
     ]
     reach = detectable_preference(len(trial.cases), len(trial.contests))
-    return Plan(
-        steps, len(trial.cases), reach, study.frame.attrs["roles"], requests, list(filter(None, warnings))
-    )
+    names = list(dict.fromkeys(contest.grader.dimension.id for contest in trial.contests))
+    roles, said = study.frame.attrs["roles"], list(filter(None, warnings))
+    return Plan(steps, len(trial.cases), reach, roles, requests, said, names, not experiment.dimensions)

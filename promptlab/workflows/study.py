@@ -18,10 +18,11 @@ from promptlab.inputs.comparisons import load_labels
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import BASELINE, ExperimentLike, as_experiment
 from promptlab.inputs.functions import Importer
+from promptlab.inputs.pitfalls import prompt_warnings
 from promptlab.inputs.prompts import Case, case_list, placeholders
 from promptlab.inputs.settings import Model
 from promptlab.inputs.suggestions import MOST, ranked_dimensions, with_grader
-from promptlab.inputs.tables import find_column, place
+from promptlab.inputs.tables import place
 from promptlab.models.budget import Budget
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
@@ -176,18 +177,7 @@ class Study:
 
     @property
     def notes(self) -> list[str]:
-        context = {"context", self.frame.attrs["roles"].get("context")}
-        prompted = any(prompt is not None for prompt in self.prompts.values())
-        if (
-            "context" in self.frame
-            and prompted
-            and not any(find_column(self.frame, name) in context for name in self._placed)
-        ):
-            return [
-                "The cases have a context that no prompt places, so the model never sees it. "
-                "Add {{context}} to the prompts."
-            ]
-        return []
+        return list(prompt_warnings(self.prompts, self.frame))
 
     def models(self, *, judged: bool) -> list[Model]:
         prompted = any(prompt is not None for prompt in self.prompts.values())
