@@ -43,6 +43,8 @@ def import_litellm() -> Any:
     logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
     # Some of its adapters make pydantic warn about litellm's own types, which no user can act on.
     warnings.filterwarnings("ignore", ".*`ReadOnly` qualifier", UserWarning, "pydantic")
+    # It builds each call's coroutine on a thread, so a call that is cancelled early leaves one behind.
+    warnings.filterwarnings("ignore", r"coroutine '\w+\.(a|async_)completion\w*' was never", RuntimeWarning)
     atexit.register(loop.run_at_exit, litellm.close_litellm_async_clients)
     return litellm
 
