@@ -11,7 +11,8 @@ $(INSTALLED): pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "promptlab needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps -c requirements.lock uv torch
-	$(BIN)/uv pip install --quiet --python $(BIN)/python -c requirements.lock -e '.[local,lab,dask,parquet,dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c requirements.lock -e '.[local,lab,dask,parquet,dev]'
+	$(BIN)/python -m compileall -q promptlab
 	touch $@
 
 # Exit 2 is a verdict other than BETTER, which is no failure of the demo.

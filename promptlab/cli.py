@@ -1,5 +1,7 @@
 """The command line: a thin front. Each command imports what it needs, so that --help is instant."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -256,6 +258,9 @@ def blame(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # A command is short and makes few cycles, so collecting them often, or at exit, only costs time.
+    gc.set_threshold(50_000, 20, 100)
+    atexit.register(gc.freeze)
     # CI cancels a job with SIGTERM, and the replies in flight are worth keeping then too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A console that cannot show an answer's script must not cost the user the verdict.

@@ -99,7 +99,7 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
     )
     ks, growth = ks_gap(old.to_numpy(float), new.to_numpy(float))[0], new.std() - old.std()
     max_ks, max_growth = limits.max_ks, limits.max_std_increase
-    shifted = _over(ks, max_ks)
+    shifted, wider = _over(ks, max_ks), _over(growth, max_growth)
     why = _explain_shift(before, after, max_ks) if shifted else ""
     moved = f"The scores moved: KS is {ks:.3f}, above max_ks, {max_ks:g}. {why}"
     grew = f"The standard deviation grew by {growth:.3f}; max_std_increase is {max_growth:g}."
@@ -107,8 +107,7 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
         overlap,
         paired,
         _check("KS statistic", f"{ks:.3f}", f"at most {max_ks:g}", shifted, "REVIEW", moved),
-        _check("Growth of the spread", f"{growth:+z.3f}", f"at most {max_growth:g}", _over(growth, max_growth),
-               "REVIEW", grew),
+        _check("Growth of the spread", f"{growth:+z.3f}", f"at most {max_growth:g}", wider, "REVIEW", grew),
     ]  # fmt: skip
 
 
