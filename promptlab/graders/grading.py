@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -75,7 +76,9 @@ class Grader:
         marks = await together(*(_caught(self._mark, session, pair, [answer]) for answer in answers))
         old, new = marks[0], marks[-1]
         if old.score is None or new.score is None:
-            broken = Judgment(error=new.error or old.error, candidate_failed=old.score is not None)
+            # An answer that crashes a rule is broken; a judge that fails is no fault of the answer.
+            blamed = old.score is not None and not self.paid
+            broken = Judgment(error=new.error or old.error, candidate_failed=blamed)
             return broken, broken
         score = 0.5 if old.score == new.score else float(old.score > new.score)
         return (
@@ -95,7 +98,7 @@ class Grader:
         return Judgment(float(found.value >= entailment.PASS), found.reason, judge=keyless.identity())
 
     async def _ask(self, session: Session, pair: Pair, answers: list[str]) -> Judgment:
-        read = read_pass if len(answers) == 1 else read_winner
+        read = partial(read_pass if len(answers) == 1 else read_winner, answers=answers)
         request = criterion_request(
             self._judge, self.dimension, pair.case, pair.instructions, answers, pair.repeat
         )

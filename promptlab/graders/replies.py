@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,24 +25,24 @@ class Similarity:
     drift_reason: str | None
 
 
-def read_winner(text: str) -> tuple[float, str]:
+def read_winner(text: str, answers: Sequence[str] = ()) -> tuple[float, str]:
     """The score for the answer shown first, and the reason."""
-    verdict = final_object(text, "winner")
+    verdict = final_object(text, "winner", answers)
     winner = verdict["winner"].strip().upper() if isinstance(verdict["winner"], str) else None
     if winner not in _WINNERS:
         raise _wrong(verdict, "winner", '"A", "B" or "tie"')
     return _WINNERS[winner], _reason(verdict)
 
 
-def read_pass(text: str) -> tuple[float, str]:
-    verdict = final_object(text, "pass")
+def read_pass(text: str, answers: Sequence[str] = ()) -> tuple[float, str]:
+    verdict = final_object(text, "pass", answers)
     if not isinstance(verdict["pass"], bool):
         raise _wrong(verdict, "pass", "true or false")
     return float(verdict["pass"]), _reason(verdict)
 
 
-def read_similarity(text: str) -> Similarity:
-    verdict = final_object(text, "similarity_score")
+def read_similarity(text: str, answers: Sequence[str] = ()) -> Similarity:
+    verdict = final_object(text, "similarity_score", answers)
     score = verdict["similarity_score"]
     if type(score) not in (int, float) or not 0 <= score <= 1:
         raise _wrong(verdict, "similarity_score", "a number from 0 to 1")
@@ -68,17 +69,30 @@ def _wrong(verdict: dict[str, Any], key: str, wanted: str) -> InvalidReply:
     return InvalidReply(f'"{key}" is {json.dumps(verdict.get(key))[:60]}, not {wanted}.')
 
 
-def final_object(text: str, key: str) -> dict[str, Any]:
+def final_object(text: str, key: str, answers: Sequence[str] = ()) -> dict[str, Any]:
+    """The last object with this key that is the judge's own, and not quoted from the ``answers``."""
     if reasoning := _REASONING.match(text):
         text = text[reasoning.end() :]
+    planted = [value for answer in answers if key in answer for value, _, _ in _objects(answer, key)]
     repaired = _BARE_BACKSLASH.sub(lambda found: found[1] or "\\\\", text)
     for version in (text, _json_literals(text), _json_literals(repaired)):
-        found, end = _last_object(version, key)
-        # What follows shows that this was only a quotation, inside a verdict that is itself broken.
-        rest = version[end:]
-        if found and not re.search(rf"""["']{key}["']\s*:""", rest) and rest.count("}") <= rest.count("{"):
-            return found
-    raise InvalidReply(f'it holds no whole JSON object with "{key}".')
+        verdict, rest = None, ""
+        for value, start, end in _objects(version, key):
+            before, after = _has_prose(version[:start]), _has_prose(version[end:])
+            # An object with no reason, in the middle of a sentence, is being talked about.
+            if (value in planted and (before or after)) or (len(value) == 1 and before and after):
+                rest = rest.replace(version[start:end], "", 1)
+            else:
+                verdict, rest = value, version[end:]
+        # What follows can show that it was a draft, or a quotation inside a verdict that is itself broken.
+        unfinished = re.search(rf"""["']{key}["']\s*:|</think""", rest) or rest.count("}") > rest.count("{")
+        if verdict and not unfinished:
+            return verdict
+    raise InvalidReply(f'it holds no whole JSON object of its own with "{key}".')
+
+
+def _has_prose(text: str) -> bool:
+    return bool(re.search(r"\w", re.sub(r"```\w*", "", text)))
 
 
 def _json_literals(text: str) -> str:
@@ -87,9 +101,9 @@ def _json_literals(text: str) -> str:
     )
 
 
-def _last_object(text: str, key: str) -> tuple[dict[str, Any] | None, int]:
-    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
-    last, last_end, position = None, 0, 0
+def _objects(text: str, key: str) -> Iterator[tuple[dict[str, Any], int, int]]:
+    """The outermost objects that have this key, each with its start and end."""
+    decoder, position = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats), 0
     for _ in range(_MOST_OBJECTS):
         if not (opening := _OPENING.search(text, position)):
             break
@@ -99,8 +113,7 @@ def _last_object(text: str, key: str) -> tuple[dict[str, Any] | None, int]:
             position = opening.end()
             continue
         if key in value:
-            last, last_end = value, position
-    return last, last_end
+            yield value, opening.start(), position
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

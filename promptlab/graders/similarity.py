@@ -1,6 +1,7 @@
 """The gate's grader: how near a new answer is to the reference."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from promptlab.errors import PromptlabError, listing
 from promptlab.files import digest
@@ -44,5 +45,6 @@ class Scorer:
             value = 1.0 if found.value >= _CERTAIN else found.value
             return Similarity(value, found.reason, None), keyless.identity(), ""
         request = similarity_request(self.judge, case, answer, self.own_prompt, self.threshold)
-        reply = await session.ask(request, read_similarity)
-        return read_similarity(reply.text), reply.model, reply.dropped
+        read = partial(read_similarity, answers=[answer])
+        reply = await session.ask(request, read)
+        return read(reply.text), reply.model, reply.dropped
