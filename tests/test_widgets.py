@@ -176,3 +176,31 @@ def test_gate_sliders_decide_again_with_no_call_and_accept_records_the_note(serv
     review.accept.click()
     again = pl.gate(path, progress=False)
     assert (again.decision, again.baseline.accepted["note"]) == ("PASS", "Terse but right.")
+
+
+def test_run_refuses_while_the_budget_on_show_is_not_saved(path, server):
+    bench = pl.Workbench(path)
+    bench.run.budget["max_calls"].widget.value = "a few"
+    assert "max_calls" in run(bench).message.value and server.calls == []
+
+
+def test_a_prompt_typed_while_the_file_was_broken_is_the_one_that_runs(path):
+    bench, sound = pl.Workbench(path), path.read_text()
+    box = bench.prompts.candidate.widget
+    path.write_text("{")
+    box.value = "Typed meanwhile."
+    path.write_text(sound)
+    run(bench)
+    assert pl.load_run(path).about.prompts["candidate"] == "Typed meanwhile."
+
+
+def test_typing_creates_a_missing_prompt_file(example):
+    (file := example.parent / "prompts/v2.md").unlink()
+    pl.Workbench(example).prompts.candidate.widget.value = "New."
+    assert file.read_text() == "New."
+
+
+def test_settings_that_are_not_in_the_file_are_refused(path):
+    assert pl.Workbench(pl.Experiment.load(path)).prompts.candidate.widget.value.startswith("Help")
+    with pytest.raises(pl.PromptlabError, match="differs"):
+        pl.Workbench(pl.Experiment.load(path).replace(max_calls=5))

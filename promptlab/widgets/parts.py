@@ -36,6 +36,7 @@ class Panel(w.VBox):  # type: ignore[misc]
         super().__init__()
         self.add_class("pl-panel")
         self.message = View()
+        self.fields: list[Field] = []
 
     def lay_out(self, *children: w.Widget) -> None:
         style = w.HTML(f"<style>{_style()}</style>", layout={"display": "none"})
@@ -52,6 +53,13 @@ class Panel(w.VBox):  # type: ignore[misc]
             self.message.show(Text(str(error), "warning"))
         except Exception as error:
             self.message.show(Text(redact_error(f"{type(error).__name__}: {error}"), "warning"))
+
+    def save_pending(self) -> None:
+        """Save what a box shows but could not be saved before, or raise why it still cannot."""
+        on_show = set(_descendants(self))
+        for field in self.fields:
+            if field.widget in on_show and field.known not in (_UNSET, field.widget.value):
+                field.store()
 
     def handler(self, action: Callable[[], object]) -> Callable[..., None]:
         def handle(*_: object) -> None:
@@ -71,7 +79,7 @@ class Panel(w.VBox):  # type: ignore[misc]
         return button
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        static = "".join(view.value for view in _views(self))
+        static = "".join(view.value for view in _descendants(self) if isinstance(view, View))
         return {
             **super()._repr_mimebundle_(**options),
             "text/html": static,
@@ -86,14 +94,15 @@ class Field:
         self.widget, self._save = widget, save
         self.known: Any = _UNSET
         self._filling = False
-        self._changed = panel.handler(self._store)
+        self._changed = panel.handler(self.store)
+        panel.fields.append(self)
         widget.observe(self._observe, "value")
 
     def _observe(self, _: object) -> None:
         if not self._filling and self.widget.value != self.known:
             self._changed()
 
-    def _store(self) -> None:
+    def store(self) -> None:
         value = self.widget.value
         self._save(value)
         self.known = value
@@ -206,9 +215,9 @@ def _style() -> str:
     return files(__package__).joinpath("panel.css").read_text(encoding="utf-8")
 
 
-def _views(widget: w.Widget) -> Iterator[View]:
-    if isinstance(widget, View):
+def _descendants(widget: w.Widget) -> Iterator[w.Widget]:
+    """Those that are on show."""
+    if widget.layout.display != "none":
         yield widget
-    elif widget.layout.display != "none" and not isinstance(widget, w.Accordion):
-        for child in getattr(widget, "children", ()):
-            yield from _views(child)
+        for child in () if isinstance(widget, w.Accordion) else getattr(widget, "children", ()):
+            yield from _descendants(child)

@@ -25,6 +25,13 @@ def _is_experiment(path: Path) -> bool:
     return path.suffix in (".yaml", ".yml") and b"\ncandidate" in path.read_bytes()
 
 
+def _prompt(experiment: Experiment, side: str) -> str | None:
+    """A prompt that is yet to be written is empty, so that typing creates it."""
+    source = experiment.sources.get(side)
+    unwritten = source is None or (source.file and not (experiment.folder / source.file).exists())
+    return source.prompt(experiment.folder) if source and not unwritten else ""
+
+
 class PromptPanel(Panel):
     def __init__(self, bench: Bench) -> None:
         super().__init__()
@@ -80,7 +87,7 @@ class PromptPanel(Panel):
         self._about_cases.show(*self._bench.trouble())
         for side, field in ((BASELINE, self.baseline), (self._rival, self.candidate)):
             source = experiment.sources.get(side)
-            prompt = source.prompt(experiment.folder) if source else ""
+            prompt = _prompt(experiment, side)
             field.widget.disabled = prompt is None
             field.mirror(f"The answers come from the {source}." if prompt is None else prompt)
         if study:
@@ -120,18 +127,12 @@ class PromptPanel(Panel):
 
     def _save(self, side: str, field: Field, text: str) -> None:
         with self._bench.lock:
-            experiment = Experiment.load(self._bench.path)
-            if (
-                side in experiment.sources
-                and experiment.sources[side].prompt(experiment.folder) != field.known
-            ):
+            if _prompt(Experiment.load(self._bench.path), side) != field.known:
                 self._bench.reload()
                 raise PromptlabError(
                     "This prompt was changed elsewhere. Here is that version: make your edit again."
                 )
-            set_prompt(self._bench.path, side, text) if side in experiment.sources else self._bench.edit(
-                baseline={"text": text}
-            )
+            set_prompt(self._bench.path, side, text)
             field.known = text
             if study := self._bench.study:
                 texts = {"baseline": self.baseline.widget.value, "candidate": self.candidate.widget.value}

@@ -91,6 +91,7 @@ class RunPanel(Panel):
         self._bench.edit(**{key: number if value else None})
 
     def _run(self, monitor: Monitor, *, confirm: bool = False) -> None:
+        self._bench.save_pending()
         result = None
         try:
             result = compare(self._bench.path, stop_early=self._stop_early, confirm=confirm, progress=monitor)
@@ -119,6 +120,7 @@ class OneCasePanel(Panel):
             )
 
     def _try(self, monitor: Monitor) -> None:
+        self._bench.save_pending()
         self._answers.show(
             *try_case(self._bench.path, self.case.widget.value, progress=monitor).blocks(full=False)
         )

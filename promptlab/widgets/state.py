@@ -56,7 +56,7 @@ class Bench(Showing):
         self.experiment = Experiment.load(path)
         self.study: Study | None = None
         self.problem = ""
-        self._labels_seen: object = None
+        self._labels_seen: object = False
         self._timer: threading.Timer | None = None
 
     def edit(self, **changes: Any) -> None:
@@ -65,6 +65,12 @@ class Bench(Showing):
                 edit(self.path, **changes)
             finally:
                 self.reload()
+
+    def save_pending(self) -> None:
+        """Before a paid run: it must use what the boxes show, such as a budget."""
+        with self.lock:
+            for panel, _ in self._followers:
+                panel.save_pending()
 
     def reload_soon(self) -> None:
         """After a keystroke: reading thousands of cases again can wait for a pause."""
@@ -106,7 +112,7 @@ class Bench(Showing):
             shown = found if isinstance(found, Comparison) else shown
         path = self.experiment.labels_path
         stamp = path.exists() and path.stat().st_mtime_ns
-        if shown and stamp and stamp != self._labels_seen:
-            shown = replace(shown, labels=load_labels(path))
+        if shown and stamp != self._labels_seen:
+            shown = replace(shown, labels=load_labels(path) if stamp else None)
         self._labels_seen = stamp
         return shown

@@ -4,6 +4,7 @@ from functools import partial
 
 import ipywidgets as w
 
+from promptlab.errors import PromptlabError
 from promptlab.models.loop import Monitor
 from promptlab.report.page import Heading, Text
 from promptlab.results.blame import Blame
@@ -13,6 +14,7 @@ from promptlab.widgets.parts import Field, Job, Panel, View, captioned, row, vis
 from promptlab.widgets.state import Bench, Showing
 from promptlab.workflows.blaming import blame, plan_blame
 from promptlab.workflows.runs import replace_candidate
+from promptlab.workflows.study import Study
 
 NO_CHOICE = "(none)"
 
@@ -47,7 +49,9 @@ class TablePanel(Panel):
     def _slice(self) -> None:
         self._slices.show()
         if self._state.result and (column := self.column.widget.value) != NO_CHOICE:
-            self._slices.show(*self._state.result.slices(column).blocks(full=False))
+            # A column that cannot be sliced is no unsaved setting, and must not hold up the next run.
+            with self.reporting():
+                self._slices.show(*self._state.result.slices(column).blocks(full=False))
 
 
 class BlamePanel(Panel):
@@ -99,6 +103,7 @@ class BlamePanel(Panel):
 
     def _run(self, monitor: Monitor) -> None:
         assert self._shown
+        self._bench.save_pending()
         self._found = blame(
             self._bench.path, self._dimension, candidate=self._shown.candidate, progress=monitor
         )
@@ -108,6 +113,8 @@ class BlamePanel(Panel):
 
     def _adopt(self) -> None:
         assert self._shown and self._found and self._found.suggestion is not None
+        if Study(self._bench.path).fingerprint != self._shown.about.fingerprint:
+            raise PromptlabError("The settings have changed since blame ran. Remove that edit by hand.")
         replace_candidate(self._bench.path, self._found.suggestion, self._shown.candidate)
         self._bench.reload()
         self.message.show(Text("The candidate no longer has that edit. Run again to check it."))

@@ -46,6 +46,10 @@ class Workbench:
             raise PromptlabError(
                 "The workbench saves every choice in an experiment file. Pass the path of one."
             )
+        if as_experiment(experiment) != as_experiment(path):
+            raise PromptlabError(
+                f"This experiment differs from {path.name}, which the workbench runs. Edit the file."
+            )
         if path.resolve() not in _benches:
             _benches[path.resolve()] = Bench(path), {}
         (self._bench, self._panels), self._stop_early = _benches[path.resolve()], stop_early

@@ -54,8 +54,9 @@ def load_run(source: ExperimentLike, attempt: int = -1) -> Comparison | Regressi
     if not attempts:
         raise PromptlabError(f"{experiment.name} has no saved run. Run it first.")
     run = read_run(attempts[attempt].path)
-    if isinstance(run, Comparison) and experiment.labels_path.exists():
-        return replace(run, labels=load_labels(experiment.labels_path)).leader()
+    if isinstance(run, Comparison):
+        path = experiment.labels_path
+        return replace(run, labels=load_labels(path) if path.exists() else None).leader()
     return run
 
 
