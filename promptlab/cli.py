@@ -3,11 +3,12 @@
 import atexit
 import gc
 import json
+import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,24 @@ def _files_of(experiment: Path) -> list[Path]:
     return Experiment.load(experiment).files
 
 
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Whatever the user's functions or their child processes print must not end up in the JSON."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+
+
 def _present(
     work: Callable[[], Any], inputs: Sequence[Path | None], as_json: bool, **paths: Path | None
 ) -> Any:
     refuse_overwriting(inputs, paths.values())
-    # Whatever the user's own functions print must not end up in the JSON.
-    with redirect_stdout(sys.stderr):
+    with _stdout_to_stderr():
         result = work()
     wanted = {kind: path for kind, path in paths.items() if path}
     try:
@@ -210,6 +223,7 @@ def gate(
 
     if baseline and no_baseline:
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
+    refuse_overwriting([], [save, *(path for path in outputs.values() if isinstance(path, Path))])
     run = _present(
         lambda: gating.gate(file, baseline=False if no_baseline else baseline, save=save, dask=dask),
         [*_files_of(file), baseline],

@@ -55,9 +55,13 @@ def export(path: StrPath, text: str) -> Path:
 
 def refuse_overwriting(inputs: Iterable[StrPath | None], outputs: Iterable[StrPath | None]) -> None:
     used = {Path(path).resolve() for path in inputs if path}
-    for path in outputs:
-        if path and Path(path).is_file() and Path(path).resolve() in used:
+    named: set[Path] = set()
+    for path in (Path(path) for path in outputs if path):
+        if path.is_file() and path.resolve() in used:
             raise PromptlabError(f"{path} is one of this run's inputs. Write the output under another name.")
+        if path.resolve() in named and (path.is_file() or not path.exists()):
+            raise PromptlabError(f"{path} is named for two outputs. Give each its own file.")
+        named.add(path.resolve())
 
 
 def state_folder(beside: Path) -> Path:

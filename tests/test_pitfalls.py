@@ -1,5 +1,7 @@
 """Slips that a run points out."""
 
+import json
+
 import pytest
 from openai.types.chat import ChatCompletionMessageFunctionToolCall as ToolCall
 
@@ -47,3 +49,40 @@ def test_a_crash_names_the_users_line(tmp_path, monkeypatch):
 def test_usual_chinese_headers_are_recognised():
     roles = pl.load_cases([{"编号": 1, "问题": "几点开门？", "标准答案": "九点。"}]).attrs["roles"]
     assert roles == {"id": "编号", "input": "问题", "reference": "标准答案"}
+
+
+def test_renumbered_questions_are_still_paired(server, write_experiment):
+    def golden(shift, wrong):
+        rows = [
+            {"id": i + shift, "input": f"Q{i}", "reference": "R", "new": str(i < wrong)} for i in range(100)
+        ]
+        return write_experiment(rows, candidate={"column": "new"}, judge=server.model("judge"))
+
+    def script(call):
+        score = 0.5 if call.quoted("new_answer") == "True" else 0.95
+        return {"similarity_score": score, "justification": "So.", "drift_flag": False}
+
+    server.script = script
+    before = pl.gate(golden(0, wrong=0), progress=False)
+    assert pl.gate(golden(1, wrong=8), baseline=before, progress=False).decision == "BLOCK"
+
+
+def test_a_judges_failure_is_not_the_candidates(server, write_experiment):
+    server.script = lambda call: "junk" if call.quoted("answer") == "new 3" else {"reason": "", "pass": True}
+    cases = [{"input": f"Q{i}", "old": f"old {i}", "new": f"new {i}"} for i in range(40)]
+    sides = {"baseline": {"column": "old"}, "candidate": {"column": "new"}}
+    dimensions = [{"id": "safe", "description": "Is safe.", "grader": "judge", "required": True}]
+    result = pl.compare(write_experiment(cases, **sides, judge=server.model("j"), dimensions=dimensions))
+    assert (result.summary["n_missing"][0], result.exit_code("no-worse")) == (1, 0)
+
+
+def test_a_functions_own_fields_are_graded_and_its_children_leave_the_json_alone(command, write_experiment):
+    sides = {"baseline": {"function": "app:old"}, "candidate": {"function": "app:new"}}
+    path = write_experiment(2, **sides, dimensions=[{"id": "cites", "rule": {"contains": "manual"}}])
+    path.with_name("app.py").write_text(
+        "import os\n"
+        "def old(q): return {'role': 'assistant', 'content': 'x', 'sources': ['manual']}\n"
+        "def new(q): os.system('echo building'); return {'role': 'assistant', 'content': 'x'}\n"
+    )
+    assert json.loads(command("compare", path, "--json").stdout)["by_dimension"]["cites"]["losses"] == 2
+    assert "two outputs" in command("gate", path, "--save", "x", "--html", "x").stderr

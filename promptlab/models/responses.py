@@ -30,6 +30,20 @@ _REFUSED = re.compile(
 _NAMED_AS = {
     "response_format": r"response.?format|json.?(schema|mode)|structured.?output|grammar|response.?schema"
 }
+_ANSWER_KEYS = ("role", "content", "tool_calls", "function_call")
+# What client libraries add to a message, which is no part of the answer.
+_ASIDE_KEYS = (
+    *("id", "type", "name", "refusal", "annotations", "audio", "images", "provider_specific_fields"),
+    *(
+        "reasoning",
+        "reasoning_content",
+        "thinking",
+        "thinking_blocks",
+        "reasoning_items",
+        "reasoning_details",
+    ),
+    *("model", "usage", "stop_reason", "stop_sequence", "status"),
+)
 _CUT_OFF = {"length", "max_tokens", "model_length", "model_context_window_exceeded"}
 _BROKE_OFF = {"error", "abort", "aborted", "cancelled", "network_error", "insufficient_system_resource"}
 
@@ -46,7 +60,7 @@ def read_completion(body: Any, request: Request) -> Reply:
         }
         refusal = message.get("refusal") or extras.get("refusal")
         reply = Reply(
-            answer_text(message) or refusal or "",
+            answer_text({key: message.get(key) for key in _ANSWER_KEYS}) or refusal or "",
             body.get("model") or None,
             int(usage.get("prompt_tokens") or 0) or None,
             int(usage.get("completion_tokens") or 0) if usage.get("prompt_tokens") else None,
@@ -76,11 +90,17 @@ def answer_text(value: Any) -> str:
             _content(value) if isinstance(value, Mapping) and value.keys() == {"content"} else as_text(value)
         )
     calls = value.get("tool_calls") or ([value["function_call"]] if value.get("function_call") else [])
-    if not calls and "role" in value:
+    # A function may put more beside the message, such as its sources.
+    own = {
+        key: item
+        for key, item in value.items()
+        if key not in (*_ANSWER_KEYS, *_ASIDE_KEYS) and item is not None
+    }
+    if not calls and not own and "role" in value:
         return _content(value)
     text = {"content": _content(value)} if value.get("content") else {}
-    own = {} if "role" in value else {k: v for k, v in value.items() if k not in ("content", "tool_calls")}
-    return as_text(own | text | {"tool_calls": [_tool_call(call) for call in calls]})
+    made = {"tool_calls": [_tool_call(call) for call in calls]} if calls or "role" not in value else {}
+    return as_text(own | text | made)
 
 
 def _as_data(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The result of the gate: similarity scores, their checks and the decision."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -72,11 +73,17 @@ class RegressionRun(Presentable):
 
     @cached_property
     def _earlier(self) -> pd.DataFrame:
-        """The baseline's rows by id. An id that now names another question pairs with nothing."""
-        old = (self.baseline.scored if self.baseline else self.scored[:0]).set_index("id")
-        now = self.scored.set_index("id")["question"].reindex(old.index)
-        reworded = now.notna() & (now.map(str.split, na_action="ignore") != old["question"].map(str.split))
-        return old.set_axis([f"{case}\0" if changed else case for case, changed in reworded.items()])
+        """The baseline's rows, under the ids that their questions have now. Ids can be renumbered."""
+        old = self.baseline.scored if self.baseline else self.scored[:0]
+        then, now = ([" ".join(text.split()) for text in frame["question"]] for frame in (old, self.scored))
+        current, repeated = dict(zip(self.scored["id"], now, strict=True)), Counter(then) | Counter(now)
+        moved = {question: case for case, question in current.items() if repeated[question] == 1}
+        # A question that has gone gets an id that pairs with nothing.
+        ids = [
+            case if current.get(case) == question else moved.get(question, f"{case}\0")
+            for case, question in zip(old["id"], then, strict=True)
+        ]
+        return old.drop(columns="id").set_axis(ids)
 
     @property
     def _before(self) -> "pd.Series[float] | None":
@@ -143,7 +150,9 @@ class RegressionRun(Presentable):
         if too_many_missing(int(self.scores.isna().sum()), int(self.scores.count())):
             reasons.insert(0, outage(self.scored))
         if self.baseline:
-            return reasons
+            paired, n = int(self.scores.index.isin(self._earlier.index).sum()), len(self.scores)
+            partial = f"Only {paired} of these {n} questions are in the baseline and compared with it."
+            return [*reasons, partial] if too_many_missing(n - paired, paired) else reasons
         checked = "the mean is" if self.thresholds.max_flagged is None else "the mean and max_flagged are"
         return [*reasons, f"There is no baseline, so only {checked} checked, and not the change over time."]
 
