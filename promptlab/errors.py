@@ -4,7 +4,7 @@ import difflib
 import importlib
 import importlib.metadata
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import ModuleType
 
 
@@ -32,6 +32,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     names = list(known)
     close = difflib.get_close_matches(name.lower(), names, n=1)
     return f'Did you mean "{close[0]}"?' if close else f"Use one of {listing(names, 20)}."
+
+
+def check_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise PromptlabError(f'No {kind} is called "{name}". {did_you_mean(str(name), known)}')
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from promptlab.errors import PromptlabError
-from promptlab.inputs.cases import as_text, input_text, load_cases
+from promptlab.inputs.cases import input_text, load_cases
+from promptlab.inputs.cells import as_text
 from promptlab.inputs.tables import place
 
 PEERS = Path(__file__).resolve().parents[2] / "shared" / "data" / "peer-formats"

@@ -1,10 +1,8 @@
 """Cases and golden sets, from the user's own files."""
 
 import ast
-import hashlib
 import json
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -12,13 +10,12 @@ from typing import Any
 
 import pandas as pd
 
+from promptlab import files
 from promptlab.errors import PromptlabError, listing
 from promptlab.frames import Frame
 from promptlab.inputs.cells import as_name, as_text, build_frame, column_key, plain
 from promptlab.inputs.roles import ROLES, USUAL_NAMES, assign_roles
 from promptlab.inputs.tables import Source, find_column, place, read_table
-
-__all__ = ["as_text", "find_column", "input_text", "load_cases"]
 
 # promptfoo and LangSmith nest a case's fields. Each becomes a column, named as in their CSV files.
 _NESTED = {"vars": "", "inputs": "input_", "outputs": "output_"}
@@ -65,10 +62,10 @@ def input_text(input: object) -> str:
     """A case's input as text, with chat messages as a transcript."""
     if not isinstance(input, list) or not _is_chat(input):
         return as_text(input)
-    return "\n\n".join(f"{message.get('role')}: {_message_text(message)}" for message in input)
+    return "\n\n".join(f"{message.get('role')}: {message_text(message)}" for message in input)
 
 
-def _message_text(message: Mapping[str, Any]) -> str:
+def message_text(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     parts = content if isinstance(content, list) else [content]
     shown = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
@@ -199,6 +196,5 @@ def _content_ids(table: pd.DataFrame, inputs: list[Any]) -> list[str]:
 
 
 def _digest(texts: Iterable[str]) -> str:
-    content = json.dumps([unicodedata.normalize("NFC", text.strip()) for text in texts])
     # The prefix stops a spreadsheet from reading an id such as 12e345 as a number.
-    return "case-" + hashlib.sha256(content.encode()).hexdigest()[:12]
+    return "case-" + files.digest([as_name(text) for text in texts])

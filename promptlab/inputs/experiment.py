@@ -135,6 +135,13 @@ class Experiment(Versioned):
     def labels_path(self) -> Path:
         return self.folder / (self.labels or "labels.jsonl")
 
+    def draft(self, side: str) -> str | None:
+        """A side's prompt as it stands: "" if it is yet to be written, and None if it has other answers."""
+        source = self.sources.get(side)
+        if source is None or (source.file and not (self.folder / source.file).exists()):
+            return ""
+        return source.prompt(self.folder)
+
     @property
     def files(self) -> list[Path]:
         """The files that it is read from."""

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from promptlab.errors import PromptlabError, listing
-from promptlab.inputs.cases import as_text, input_text
+from promptlab.inputs.cases import input_text
+from promptlab.inputs.cells import as_text
 from promptlab.inputs.tables import find_column, place
 
 Messages = list[dict[str, Any]]

@@ -79,6 +79,10 @@ def assign_roles(
     return {role: roles[role] for role in _NAMES if role in roles}
 
 
+def roles_text(roles: Mapping[str, str]) -> str:
+    return ", ".join(f"{role} from “{column}”" for role, column in roles.items())
+
+
 def named_like(role: str, column: str) -> bool:
     return bool(_by_name(role, [column]))
 

@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from promptlab.errors import PromptlabError
-from promptlab.inputs.cases import as_text
+from promptlab.inputs.cells import as_text
 from promptlab.models.request import CallError, Reply, Request
 from promptlab.redaction import redact_error
 

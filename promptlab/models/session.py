@@ -20,8 +20,6 @@ from promptlab.models.retries import RETRIES, retrying
 from promptlab.models.transport import Cluster, Transport
 from promptlab.redaction import redact, secrets, treat_as_secret
 
-__all__ = ["Check", "Session"]
-
 T = TypeVar("T")
 R = TypeVar("R")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from promptlab.errors import import_extra
-from promptlab.inputs.cases import input_text
+from promptlab.inputs.cases import message_text
 from promptlab.models import hub
 from promptlab.models.request import CallError, Reply, Request
 
@@ -40,7 +40,7 @@ def write(requests: list[Request], abandoned: Callable[[], bool]) -> list[Reply 
 
 
 def _encode(tokenizer: Any, request: Request) -> list[int]:
-    turns = [{"role": m["role"], "content": input_text([m]).partition(": ")[2]} for m in request.messages]
+    turns = [{"role": m["role"], "content": message_text(m)} for m in request.messages]
     text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     return list(tokenizer(text.encode(errors="replace").decode(), verbose=False)["input_ids"])
 

@@ -25,16 +25,15 @@ def _environment() -> Environment:
     return environment
 
 
-def fragment(blocks: Sequence[Block], *, styled: bool = True) -> str:
-    """Leave out the style where the page already has it."""
-    return _render("fragment.html", blocks=blocks, styled=styled)
+def fragment(blocks: Sequence[Block]) -> str:
+    return _render("fragment.html", blocks=blocks)
 
 
 def document(title: str, blocks: Sequence[Block]) -> str:
     script = _environment().get_template("search.js").render()
     # The page may run this one script and fetch nothing, whatever the answers in it say.
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return _render("document.html", title=title, blocks=blocks, styled=True, script=script, allowed=allowed)
+    return _render("document.html", title=title, blocks=blocks, script=script, allowed=allowed)
 
 
 def _render(template: str, **values: Any) -> str:

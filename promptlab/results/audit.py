@@ -167,8 +167,7 @@ class Audit(Presentable):
         return self._result.browser.table(rows).assign(label=rows["label"].tolist())
 
     def _disputed(self) -> pd.DataFrame:
-        labels, rows = self._result.matched_labels, self._result.outcomes
-        said = labels.picked | labels.drawn
+        rows, said = self._result.outcomes, self._result.matched_labels.given
         rows = rows.assign(label=label_column(rows, said))
         return rows[rows["label"].notna() & (rows["label"] != rows["outcome"])]
 

@@ -9,15 +9,13 @@ import numpy as np
 import pandas as pd
 
 from promptlab.frames import Frame
-from promptlab.inputs.cases import as_text, input_text
+from promptlab.inputs.cases import input_text
+from promptlab.inputs.cells import as_text
+from promptlab.inputs.roles import ROLES
 from promptlab.report.page import Badge, Card
 
 if TYPE_CHECKING:
     from promptlab.results.comparison import Comparison
-
-OUTCOMES = ["failures", "loss", "win", "tie", "flipped", "missing", "all"]
-
-_ROLES = ("id", "input", "reference", "references", "context")
 
 
 class Browser:
@@ -41,7 +39,7 @@ class Browser:
         """The case columns to filter or slice by."""
         cases, about = self._result.cases, self._result.about
         answers = [source.removeprefix("column ") for source in about.sources.values()]
-        taken = {*_ROLES, *about.columns.values(), *answers}
+        taken = {*ROLES, *about.columns.values(), *answers}
         return [] if cases is None else [column for column in cases.columns if column not in taken]
 
     def values(self, column: str) -> "pd.Series[str]":
@@ -80,8 +78,10 @@ class Browser:
         rows = rows[rows["id"].isin(wanted)]
         reasons = self._reasons(rows)
         entries = defaultdict(list)
-        labels = self._result.matched_labels
-        said, winners = labels.picked | labels.drawn, {"win": self._variants[1], "loss": self._variants[0]}
+        said, winners = (
+            self._result.matched_labels.given,
+            {"win": self._variants[1], "loss": self._variants[0]},
+        )
         for case, dimension, outcome in zip(*_lists(rows, "id", "dimension", "outcome"), strict=True):
             entries[case].append((dimension, outcome))
             if label := said.get((dimension, case)):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
-from promptlab.errors import PromptlabError, did_you_mean
+from promptlab.errors import check_known
 from promptlab.files import StrPath, digest
 from promptlab.frames import Frame
 from promptlab.report.page import Block
@@ -52,10 +52,7 @@ class Comparison(Presentable):
         return f"{title} · {self.about.experiment}" if self.about.experiment else title
 
     def __getitem__(self, candidate: str) -> "Comparison":
-        if candidate not in self.rivals:
-            raise PromptlabError(
-                f'No candidate is called "{candidate}". {did_you_mean(str(candidate), self.rivals)}'
-            )
+        check_known("candidate", candidate, self.rivals)
         return self.rivals[candidate]
 
     @cached_property
@@ -210,8 +207,7 @@ class Comparison(Presentable):
     def exit_code(self, require: Requirement = "better") -> int:
         """0 if the requirement is met, 2 if not, and 1 if the run could not tell."""
         met = {"better": self.decision == "BETTER", "no-worse": self.ruling.no_worse}
-        if require not in met:
-            raise PromptlabError(f'No requirement is called "{require}". {did_you_mean(require, met)}')
+        check_known("requirement", require, met)
         return 1 if self.calls_failed else 0 if met[require] else 2
 
     def to_dict(self) -> dict[str, Any]:

@@ -27,6 +27,11 @@ class MatchedLabels:
     picked: dict[Key, str]
     notes: list[str]
 
+    @property
+    def given(self) -> dict[Key, str]:
+        """Every label for the present answers, however its case was chosen."""
+        return self.picked | self.drawn
+
 
 def label_column(outcomes: pd.DataFrame, labels: Mapping[Key, str]) -> "pd.Series[Any]":
     keys = zip(outcomes["dimension"], outcomes["id"], strict=True)

@@ -142,12 +142,17 @@ class RegressionRun(Presentable):
         return _EXIT_CODES[self.decision]
 
     @property
+    def calls_failed(self) -> bool:
+        """Whether over 10% of the pairs are unscored."""
+        return too_many_missing(int(self.scores.isna().sum()), int(self.scores.count()))
+
+    @property
     def reasons(self) -> list[str]:
         failing = sorted(
             (c for c in self.checks if c.outcome != "PASS"), key=lambda c: c.outcome != self.decision
         )
         reasons = [check.reason for check in failing] or ["Every check is within its threshold."]
-        if too_many_missing(int(self.scores.isna().sum()), int(self.scores.count())):
+        if self.calls_failed:
             reasons.insert(0, outage(self.scored))
         if self.baseline:
             paired, n = int(self.scores.index.isin(self._earlier.index).sum()), len(self.scores)

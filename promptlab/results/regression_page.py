@@ -27,7 +27,7 @@ def verdict(run: RegressionRun) -> list[Block]:
     unscored = int(run.scores.isna().sum())
     errors = (
         [f"Unscored: {count(unscored, 'pair')}. The commonest error: {commonest_error(run.scored)}"]
-        if unscored and not first.endswith(commonest_error(run.scored))
+        if unscored and not run.calls_failed
         else []
     )
     return [

@@ -11,6 +11,7 @@ from promptlab.inputs.changes import Change
 from promptlab.inputs.diff import line_diff, word_diff
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Messages
+from promptlab.inputs.roles import roles_text
 from promptlab.report.page import Block, Card, Cards, Diff, Facts, Heading, Quote, Table, Text, count, percent
 from promptlab.results.base import Presentable
 from promptlab.spend import dollars
@@ -139,10 +140,7 @@ class Plan(Presentable):
                 else []
             ),
             Text(f"{count(self.n_cases, 'case')} {reach}.", "quiet"),
-            Text(
-                f"Columns: {', '.join(f'{role} from “{column}”' for role, column in self.columns.items())}.",
-                "quiet",
-            ),
+            Text(f"Columns: {roles_text(self.columns)}.", "quiet"),
             Text(f"Dimensions: {', '.join(self.dimensions)}. {SUGGESTED * self.suggested}", "quiet"),
             *(Text(note, "warning") for note in self.notes),
             *(self.requests() if full else []),

@@ -32,12 +32,12 @@ def change(bench: Bench, name: str, **changes: Any) -> None:
 
 
 class _Row(w.VBox):  # type: ignore[misc]
-    def __init__(self, panel: "DimensionPanel", name: str) -> None:
+    def __init__(self, panel: "DimensionPanel", bench: Bench, name: str) -> None:
         box = w.Checkbox(indent=False, tooltip=f"Use {name}", layout={"width": "22px"})
         self.ticked = Field(panel, box, lambda ticked: panel.tick(name, ticked))
-        self.name = Field(panel, text_box(width="190px"), lambda text: panel.reword(name, id=text.strip()))
+        self.name = Field(panel, text_box(width="190px"), lambda text: change(bench, name, id=text.strip()))
         self.description = Field(
-            panel, text_box(flex="1 1 280px"), lambda text: panel.reword(name, description=text)
+            panel, text_box(flex="1 1 280px"), lambda text: change(bench, name, description=text)
         )
         self.why = View(margin="0 0 0 36px")
         remove = panel.button("Remove", lambda: panel.remove(name))
@@ -110,7 +110,7 @@ class DimensionPanel(Panel):
         }
         # Rows keep their place, so that none jumps from under the pointer.
         order = dict.fromkeys([*(name for name in self.rows if name in self._offered), *self._offered])
-        self.rows = {name: self.rows.get(name) or _Row(self, name) for name in order}
+        self.rows = {name: self.rows.get(name) or _Row(self, self._bench, name) for name in order}
         for name, line in self.rows.items():
             line.mirror(self._offered[name], name in chosen, study.obstacle(self._offered[name]))
         self._list.children = list(self.rows.values())
@@ -145,9 +145,6 @@ class DimensionPanel(Panel):
         except PromptlabError:
             self.rows[name].ticked.widget.value = not ticked
             raise
-
-    def reword(self, name: str, **changes: str) -> None:
-        change(self._bench, name, **changes)
 
     def remove(self, name: str) -> None:
         store(self._bench, [d for d in current(self._bench) if d.id != name])

@@ -75,6 +75,5 @@ class Labeller(Panel):
             self._draw()
 
     def _undo(self) -> None:
-        if self._book.can_undo:
-            self._book.undo()
-            self._draw()
+        self._book.undo()
+        self._draw()

@@ -11,6 +11,7 @@ from promptlab.errors import PromptlabError
 from promptlab.files import digest, write_atomically
 from promptlab.inputs.editing import set_prompt
 from promptlab.inputs.experiment import BASELINE, Experiment
+from promptlab.inputs.roles import ROLES, roles_text
 from promptlab.inputs.tables import read_table
 from promptlab.report.page import Text, count
 from promptlab.widgets.parts import Field, Panel, View, captioned, row, text_box, visible
@@ -23,13 +24,6 @@ _AUTOMATIC = "(automatic)"
 
 def _is_experiment(path: Path) -> bool:
     return path.suffix in (".yaml", ".yml") and b"\ncandidate" in path.read_bytes()
-
-
-def _prompt(experiment: Experiment, side: str) -> str | None:
-    """A prompt that is yet to be written is empty, so that typing creates it."""
-    source = experiment.sources.get(side)
-    unwritten = source is None or (source.file and not (experiment.folder / source.file).exists())
-    return source.prompt(experiment.folder) if source and not unwritten else ""
 
 
 class PromptPanel(Panel):
@@ -87,13 +81,11 @@ class PromptPanel(Panel):
         self._about_cases.show(*self._bench.trouble())
         for side, field in ((BASELINE, self.baseline), (self._rival, self.candidate)):
             source = experiment.sources.get(side)
-            prompt = _prompt(experiment, side)
+            prompt = experiment.draft(side)
             field.widget.disabled = prompt is None
             field.mirror(f"The answers come from the {source}." if prompt is None else prompt)
         if study:
-            roles = ", ".join(
-                f"{role} from “{column}”" for role, column in study.frame.attrs["roles"].items()
-            )
+            roles = roles_text(study.frame.attrs["roles"])
             self._about_cases.show(
                 Text(f"{count(len(study.frame), 'case')}: {roles}.", "quiet"),
                 *(Text(n, "warning") for n in study.notes),
@@ -119,7 +111,7 @@ class PromptPanel(Panel):
             )
         if self._bench.study:
             taken = self._bench.study.frame.attrs["roles"].values()
-            columns = [c for c in columns if c in taken or c not in (*_ROLES, "id", "references")]
+            columns = [c for c in columns if c in taken or c not in ROLES]
         for role, field in self.roles.items():
             chosen = experiment.columns.get(role, _AUTOMATIC) or ""
             values = dict.fromkeys([_AUTOMATIC, "", *columns, chosen])
@@ -127,7 +119,7 @@ class PromptPanel(Panel):
 
     def _save(self, side: str, field: Field, text: str) -> None:
         with self._bench.lock:
-            if _prompt(Experiment.load(self._bench.path), side) != field.known:
+            if Experiment.load(self._bench.path).draft(side) != field.known:
                 self._bench.reload()
                 raise PromptlabError(
                     "This prompt was changed elsewhere. Here is that version: make your edit again."

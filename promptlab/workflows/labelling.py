@@ -1,11 +1,10 @@
 """Collecting people's labels: blind, in a random order, and saved one by one."""
 
 import json
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from promptlab.errors import PromptlabError, did_you_mean
+from promptlab.errors import PromptlabError, check_known
 from promptlab.files import StrPath, write_atomically
 from promptlab.inputs.comparisons import load_labels
 from promptlab.inputs.text import read_text
@@ -42,7 +41,7 @@ class LabelBook:
     def upcoming(self, dimension: str) -> BlindPair | None:
         """The first case in the random order that has no label for its present answers."""
         result = self.result
-        _check_known("dimension", dimension, result.by_dimension)
+        check_known("dimension", dimension, result.by_dimension)
         outcomes, done = result.by_dimension[dimension], result.matched_labels.drawn
         order = labelling_order(dimension, outcomes["id"][outcomes["outcome"] != "missing"])
         case = next((case for case in order if (dimension, case) not in done), None)
@@ -58,14 +57,14 @@ class LabelBook:
         """Record "left", "right" or "tie" for a pair from ``upcoming``."""
         left, right = self._sides(dimension, pair.id)
         winners = {"left": left, "right": right, "tie": "tie"}
-        _check_known("choice", choice, winners)
+        check_known("choice", choice, winners)
         self.add(dimension, pair.id, winners[choice], random=True)
 
     def add(self, dimension: str, case: str, winner: str, *, random: bool = False) -> None:
         """Record "baseline", "candidate" or "tie". Only a label drawn at random corrects a verdict."""
         # A bad line in the file would stop every later run.
-        _check_known("dimension", dimension, self.result.by_dimension)
-        _check_known("winner", winner, ("baseline", "candidate", "tie"))
+        check_known("dimension", dimension, self.result.by_dimension)
+        check_known("winner", winner, ("baseline", "candidate", "tie"))
         self._check_answered(case)
         hashes = dict(zip(("baseline_hash", "candidate_hash"), self.result.answer_hashes[case], strict=True))
         label = {
@@ -115,8 +114,3 @@ class LabelBook:
     def _reload(self) -> None:
         if self._path.exists():
             self.result = replace(self.result, labels=load_labels(self._path))
-
-
-def _check_known(kind: str, name: str, known: Collection[str]) -> None:
-    if name not in known:
-        raise PromptlabError(f'No {kind} is called "{name}". {did_you_mean(name, known)}')

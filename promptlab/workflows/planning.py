@@ -7,8 +7,8 @@ from promptlab.frames import Frame
 from promptlab.graders.questions import criterion_request
 from promptlab.models import loop
 from promptlab.models.budget import Budget, price
-from promptlab.models.request import CallError, Reply, Request
-from promptlab.models.session import Check, Session
+from promptlab.models.request import CallError, Check, Reply, Request
+from promptlab.models.session import Session
 from promptlab.results.steps import Plan
 from promptlab.stats.intervals import detectable_preference
 from promptlab.workflows.study import Study

@@ -82,10 +82,7 @@ def promote(path: StrPath, attempt: int = -1) -> Experiment:
 
 
 def _keep_draft(experiment: Experiment, side: str) -> None:
-    source = experiment.sources.get(side)
-    if source is None or (source.file and not (experiment.folder / source.file).exists()):
-        return
-    if draft := source.prompt(experiment.folder):
+    if draft := experiment.draft(side):
         export(state_folder(experiment.folder) / "drafts" / f"{digest(draft)}.md", draft)
 
 
