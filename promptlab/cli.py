@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +18,9 @@ from promptlab import __version__
 from promptlab.errors import PromptlabError
 from promptlab.files import refuse_overwriting, writing
 from promptlab.redaction import redact
+
+if TYPE_CHECKING:
+    from promptlab.inputs.experiment import Experiment
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXPORTS = {
@@ -61,10 +64,10 @@ def _outputs(*kinds: str) -> Callable[[Any], Any]:
     return add
 
 
-def _files_of(experiment: Path) -> list[Path]:
+def _load(file: Path) -> "Experiment":
     from promptlab.inputs.experiment import Experiment
 
-    return Experiment.load(experiment).files
+    return Experiment.load(file)
 
 
 @contextmanager
@@ -142,18 +145,21 @@ def compare(
     """
     from promptlab.workflows import comparing
 
+    experiment = _load(file)
     if dry_run:
         _present(
-            lambda: comparing.plan(file, confirm=confirm, refresh=refresh),
-            _files_of(file),
+            lambda: comparing.plan(experiment, confirm=confirm, refresh=refresh),
+            experiment.files,
             outputs["as_json"],
             html=outputs["html"],
             markdown=outputs["markdown"],
         )
         return 0
     result = _present(
-        lambda: comparing.compare(file, stop_early=stop_early, confirm=confirm, refresh=refresh, dask=dask),
-        _files_of(file),
+        lambda: comparing.compare(
+            experiment, stop_early=stop_early, confirm=confirm, refresh=refresh, dask=dask
+        ),
+        experiment.files,
         **outputs,
     )
     if result.calls_failed:
@@ -224,9 +230,10 @@ def gate(
     if baseline and no_baseline:
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
     refuse_overwriting([], [save, *(path for path in outputs.values() if isinstance(path, Path))])
+    experiment = _load(file)
     run = _present(
-        lambda: gating.gate(file, baseline=False if no_baseline else baseline, save=save, dask=dask),
-        [*_files_of(file), baseline],
+        lambda: gating.gate(experiment, baseline=False if no_baseline else baseline, save=save, dask=dask),
+        [*experiment.files, baseline],
         **outputs,
     )
     click.echo(f"The run is saved in {save or run.path}", err=True)
@@ -259,14 +266,16 @@ def blame(
     """Find the edit that made a dimension worse. The cost is shown first."""
     from promptlab.workflows import blaming
 
+    experiment = _load(file)
+
     def work() -> Any:
-        plan = blaming.plan_blame(file, dimension, candidate=candidate, refresh=refresh)
+        plan = blaming.plan_blame(experiment, dimension, candidate=candidate, refresh=refresh)
         if dry_run:
             return plan
         click.echo(f"{plan!r}\n", err=True)
-        return blaming.blame(file, dimension, candidate=candidate, refresh=refresh, dask=dask)
+        return blaming.blame(experiment, dimension, candidate=candidate, refresh=refresh, dask=dask)
 
-    result = _present(work, _files_of(file), **outputs)
+    result = _present(work, experiment.files, **outputs)
     if not dry_run and result.calls_failed:
         raise PromptlabError(result.outage)
 

@@ -74,8 +74,7 @@ def final_object(text: str, key: str, answers: Sequence[str] = ()) -> dict[str, 
     if reasoning := _REASONING.match(text):
         text = text[reasoning.end() :]
     planted = [value for answer in answers if key in answer for value, _, _ in _objects(answer, key)]
-    repaired = _BARE_BACKSLASH.sub(lambda found: found[1] or "\\\\", text)
-    for version in (text, _json_literals(text), _json_literals(repaired)):
+    for version in _readings(text):
         verdict, rest = None, ""
         for value, start, end in _objects(version, key):
             before, after = _has_prose(version[:start]), _has_prose(version[end:])
@@ -89,6 +88,13 @@ def final_object(text: str, key: str, answers: Sequence[str] = ()) -> dict[str, 
         if verdict and not unfinished:
             return verdict
     raise InvalidReply(f'it holds no whole JSON object of its own with "{key}".')
+
+
+def _readings(text: str) -> Iterator[str]:
+    """The reply as it is, and then with each repair. Most replies need none."""
+    yield text
+    yield _json_literals(text)
+    yield _json_literals(_BARE_BACKSLASH.sub(lambda found: found[1] or "\\\\", text))
 
 
 def _has_prose(text: str) -> bool:

@@ -50,6 +50,11 @@ class Audit(Presentable):
         return position_bias(self._side_by_side["score"].to_numpy(float))
 
     @cached_property
+    def _positions(self) -> dict[str, PositionBias]:
+        groups = self._side_by_side.groupby("dimension", sort=False)["score"]
+        return {str(name): position_bias(scores.to_numpy(float)) for name, scores in groups}
+
+    @cached_property
     def _flips(self) -> tuple[int, int, int]:
         """Cases where the orders disagreed, true ties, and all that the judge decided."""
         tallies = [finding.tally for finding in self._pairwise.values()]
@@ -101,8 +106,8 @@ class Audit(Presentable):
             # Among sound dimensions, one where the judge only guesses would not move the pooled rate.
             found += [
                 f"Position bias on {name}: the answer shown first won {percent(bias.first_rate)} of verdicts."
-                for name, scores in self._side_by_side.groupby("dimension", sort=False)["score"]
-                if (bias := position_bias(scores.to_numpy(float))).marked
+                for name, bias in self._positions.items()
+                if bias.marked
             ]
         if judged >= MIN_CASES and flipped / judged > MOSTLY_FLIPPING:
             found.append(
@@ -148,10 +153,10 @@ class Audit(Presentable):
     @property
     def summary(self) -> pd.DataFrame:
         """One row for each dimension that is judged side by side."""
-        scores, nan = self._side_by_side.groupby("dimension")["score"], float("nan")
+        nan = float("nan")
         rows = []
         for name, finding in self._pairwise.items():
-            first = position_bias(scores.get_group(name).to_numpy(float)).first_rate
+            first = self._positions[name].first_rate
             bias = self.length.get(name, LengthBias(nan, 0, None, False))
             adjusted = nan if bias.adjusted is None else bias.adjusted
             rows.append(

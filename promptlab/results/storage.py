@@ -67,8 +67,9 @@ def _save(
             "rows": {name: len(frame) for name, frame in present.items()},
         }
         for name, frame in present.items():
-            for values in zip(*(frame[column].tolist() for column in frame.columns), strict=True):
-                yield {name: dict(zip(frame.columns.tolist(), values, strict=True))}
+            columns = frame.columns.tolist()
+            for values in zip(*(frame[column].tolist() for column in columns), strict=True):
+                yield {name: dict(zip(columns, values, strict=True))}
 
     return export(path, "".join(map(_line, lines())))
 

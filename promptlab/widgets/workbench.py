@@ -1,7 +1,6 @@
 """The six steps together, or one panel at a time."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -22,16 +21,16 @@ from promptlab.widgets.verdicts import TablePanel
 
 P = TypeVar("P", bound=Panel)
 
-_STEPS = {
-    "prompts": "1 Prompts",
-    "dimensions": "2 Dimensions",
-    "graders": "3 Graders",
-    "run": "4 Run",
-    "table": "5 Verdicts",
-    "failures": "6 Failures",
+_STEPS: dict[str, type[Panel]] = {
+    "1 Prompts": PromptPanel,
+    "2 Dimensions": DimensionPanel,
+    "3 Graders": GraderPanel,
+    "4 Run": RunPanel,
+    "5 Verdicts": TablePanel,
+    "6 Failures": FailurePanel,
 }
 # A cell that is run again gets the same panels, so a run in progress keeps its Stop button.
-_benches: dict[Path, tuple[Bench, dict[str, Any]]] = {}
+_benches: dict[Path, tuple[Bench, dict[object, Panel]]] = {}
 
 
 class Workbench:
@@ -42,11 +41,12 @@ class Workbench:
     """
 
     def __init__(self, experiment: ExperimentLike, *, stop_early: bool = False) -> None:
-        if (path := as_experiment(experiment).path) is None:
+        given = as_experiment(experiment)
+        if (path := given.path) is None:
             raise PromptlabError(
                 "The workbench saves every choice in an experiment file. Pass the path of one."
             )
-        if as_experiment(experiment) != as_experiment(path):
+        if given is experiment and given != as_experiment(path):
             raise PromptlabError(
                 f"This experiment differs from {path.name}, which the workbench runs. Edit the file."
             )
@@ -54,47 +54,53 @@ class Workbench:
             _benches[path.resolve()] = Bench(path), {}
         (self._bench, self._panels), self._stop_early = _benches[path.resolve()], stop_early
 
-    def _panel(self, name: str, build: Callable[[Bench], P]) -> P:
+    def _panel(self, kind: type[P]) -> P:
         self._bench.reload()
-        if name not in self._panels:
-            self._panels[name] = build(self._bench)
-        return cast(P, self._panels[name])
+        return self._built(kind)
+
+    def _built(self, kind: Callable[..., P]) -> P:
+        options = {"stop_early": self._stop_early} if kind is RunPanel else {}
+        key = (kind, *options.values())
+        if key not in self._panels:
+            self._panels[key] = kind(self._bench, **options)
+        return cast(P, self._panels[key])
 
     @property
     def prompts(self) -> PromptPanel:
-        return self._panel("prompts", PromptPanel)
+        return self._panel(PromptPanel)
 
     @property
     def dimensions(self) -> DimensionPanel:
-        return self._panel("dimensions", DimensionPanel)
+        return self._panel(DimensionPanel)
 
     @property
     def graders(self) -> GraderPanel:
-        return self._panel("graders", GraderPanel)
+        return self._panel(GraderPanel)
 
     @property
     def run(self) -> RunPanel:
-        return self._panel(f"run {self._stop_early}", partial(RunPanel, stop_early=self._stop_early))
+        return self._panel(RunPanel)
 
     @property
     def table(self) -> TablePanel:
-        return self._panel("table", TablePanel)
+        return self._panel(TablePanel)
 
     @property
     def failures(self) -> FailurePanel:
-        return self._panel("failures", FailurePanel)
+        return self._panel(FailurePanel)
 
     @property
     def one_case(self) -> OneCasePanel:
-        return self._panel("one case", OneCasePanel)
+        return self._panel(OneCasePanel)
 
     @property
     def history(self) -> HistoryPanel:
-        return self._panel("history", HistoryPanel)
+        return self._panel(HistoryPanel)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        self._bench.reload()
         whole = Panel()
-        whole.lay_out(w.Tab([getattr(self, name) for name in _STEPS], titles=list(_STEPS.values())))
+        whole.lay_out(w.Tab([self._built(kind) for kind in _STEPS.values()], titles=list(_STEPS)))
         return whole._repr_mimebundle_(**options)
 
 

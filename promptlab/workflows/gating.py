@@ -68,8 +68,9 @@ def gate(
     if resumed := sum(output.cached for output in side.outputs.values()):
         notes.append(f"{resumed:,} answers come from a run that was interrupted.")
     about = study.about(monitor, judged=True, fingerprint=study.answers_fingerprint, notes=notes)
-    run = RegressionRun(scored, experiment.thresholds, about, scorer.prompt_hash, earlier)
-    run = replace(run, path=save_gate(run, run_path(experiment, about)))
+    record = run_path(experiment, about)
+    run = RegressionRun(scored, experiment.thresholds, about, scorer.prompt_hash, earlier, path=record)
+    save_gate(run, record)
     # Only now are the answers safe without the cache.
     with closing(Cache(state_folder(experiment.folder))) as cache:
         cache.finish(resume_key)
