@@ -9,6 +9,7 @@ import argparse
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from math import comb
 from pathlib import Path
@@ -24,7 +25,7 @@ from promptlab.stats.drift import run_checks, worst
 from promptlab.stats.intervals import N_RESAMPLES, Counts, bootstrap_interval
 from promptlab.stats.outcomes import POINTS, Floats
 from promptlab.stats.sampling import rounds
-from promptlab.stats.verdicts import Method, Reading, Tally, read, settled_on
+from promptlab.stats.verdicts import Estimate, Preference, Tally
 
 Mix = tuple[int, int, int]
 """Percentages of wins, ties and losses."""
@@ -59,22 +60,30 @@ def _holds(interval: tuple[float, float], truth: float) -> bool:
     return interval[0] <= truth <= interval[1]
 
 
+def _decisions(drawn: list[list[Counts]], metrics: list[Preference]) -> list[str]:
+    """The decision of each run, from the counts on each of its dimensions."""
+    read = cache(lambda position, counts: metrics[position].read(Tally(counts)))
+    return [decide({str(i): read(i, counts) for i, counts in enumerate(run)}).name for run in drawn]
+
+
+def _draw(n: int, mixes: list[Mix], runs: int) -> list[list[Counts]]:
+    drawn = np.random.default_rng(0).multinomial(n, np.divide(mixes, 100), (runs, len(mixes)))
+    return [[Counts(*row) for row in run] for run in drawn.tolist()]
+
+
 def falsely_better(n: int, mix: Mix, runs: int, dimensions: int = 5) -> float:
     """The share of runs that are decided BETTER, with independent dimensions."""
-    drawn = np.random.default_rng(0).multinomial(n, np.divide(mix, 100), (runs, dimensions)).tolist()
-    method = Method(family=dimensions)
-    readings = {row: read(Tally(Counts(*row)), method) for row in {tuple(r) for run in drawn for r in run}}
-    decisions = [decide({str(i): readings[tuple(row)] for i, row in enumerate(run)}).name for run in drawn]
-    return decisions.count("BETTER") / runs
+    metrics = [Preference(family=dimensions)] * dimensions
+    return _decisions(_draw(n, [mix] * dimensions, runs), metrics).count("BETTER") / runs
 
 
-def stop_early(batches: list[Counts]) -> tuple[int, Reading]:
+def stop_early(batches: list[Counts]) -> tuple[int, Estimate]:
     """The cases that a run uses and the reading that it reports, from the outcomes of each round."""
-    totals = [Tally(Counts(*row)) for row in np.cumsum(batches, axis=0).tolist()]
+    totals = [Tally(Counts(*row)) for row in np.cumsum([batch[:3] for batch in batches], axis=0).tolist()]
     for tally in totals[:-1]:
-        if settled_on(tally, tally, Method()):
-            return tally.counts.n, read(tally, Method(sampling="stopped"))
-    return totals[-1].counts.n, read(totals[-1], Method(sampling="exhausted"))
+        if Preference().settled(tally, tally):
+            return tally.counts.n, Preference(sampling="stopped").read(tally)
+    return totals[-1].counts.n, Preference(sampling="exhausted").read(totals[-1])
 
 
 def sequential(mix: Mix, runs: int, n: int = 1000) -> dict[str, float]:

@@ -18,7 +18,7 @@ from unittest import mock
 
 from scipy.stats import binomtest
 
-from promptlab.graders import entailment
+from promptlab.local import entailment
 from promptlab.models import nli
 
 Row = dict[str, Any]

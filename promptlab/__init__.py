@@ -11,16 +11,40 @@ _HOMES = {
     "inputs.cases": ["load_cases"],
     "inputs.dimensions": ["Dimension"],
     "inputs.experiment": ["Experiment"],
+    "inputs.library": ["save_dimensions", "saved_dimensions"],
+    "workflows.comparison": ["Comparison"],
+    "workflows.regression": ["RegressionRun"],
     "widgets.workbench": ["Workbench"],
     "workflows.analysis": ["analyze"],
-    "workflows.blaming": ["blame"],
+    "workflows.blame": ["blame"],
     "workflows.comparing": ["choose_graders", "compare", "diff_prompts", "plan", "suggest_dimensions"],
     "workflows.gating": ["accept", "gate"],
-    "workflows.runs": ["history", "load_run"],
+    "workflows.runs": ["go_back", "load_run", "promote"],
+    "run.history": ["history"],
 }
 __all__ = [
-    "Dimension", "Experiment", "PromptlabError", "Workbench", "accept", "analyze", "blame", "choose_graders",
-    "compare", "diff_prompts", "gate", "history", "load_cases", "load_run", "plan", "suggest_dimensions",
+    "Comparison",
+    "Dimension",
+    "Experiment",
+    "PromptlabError",
+    "RegressionRun",
+    "Workbench",
+    "accept",
+    "analyze",
+    "blame",
+    "choose_graders",
+    "compare",
+    "diff_prompts",
+    "gate",
+    "go_back",
+    "history",
+    "load_cases",
+    "load_run",
+    "plan",
+    "promote",
+    "save_dimensions",
+    "saved_dimensions",
+    "suggest_dimensions",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -28,12 +52,16 @@ if TYPE_CHECKING:
     from promptlab.inputs.cases import load_cases
     from promptlab.inputs.dimensions import Dimension
     from promptlab.inputs.experiment import Experiment
+    from promptlab.inputs.library import save_dimensions, saved_dimensions
+    from promptlab.run.history import history
     from promptlab.widgets.workbench import Workbench
     from promptlab.workflows.analysis import analyze
-    from promptlab.workflows.blaming import blame
+    from promptlab.workflows.blame import blame
     from promptlab.workflows.comparing import choose_graders, compare, diff_prompts, plan, suggest_dimensions
+    from promptlab.workflows.comparison import Comparison
     from promptlab.workflows.gating import accept, gate
-    from promptlab.workflows.runs import history, load_run
+    from promptlab.workflows.regression import RegressionRun
+    from promptlab.workflows.runs import go_back, load_run, promote
 
 
 def __getattr__(name: str) -> Any:

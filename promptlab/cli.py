@@ -6,9 +6,8 @@ import json
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,8 @@ import click
 
 from promptlab import __version__
 from promptlab.errors import PromptlabError
-from promptlab.files import refuse_overwriting, writing
-from promptlab.redaction import redact
+from promptlab.files import check_writable, export, refuse_overwriting, remove_outputs
+from promptlab.redaction import redact, redact_data, redact_error
 
 if TYPE_CHECKING:
     from promptlab.inputs.experiment import Experiment
@@ -40,34 +39,56 @@ _require = click.option(
 _experiment = click.argument("file", type=_FILE)
 _dry_run = click.option("--dry-run", is_flag=True, help="Show the calls, tokens and price, and make no call.")
 _refresh = click.option(
-    "--refresh", is_flag=True, help="Fetch the answers again, as after a change of model version."
+    "--refresh", is_flag=True, help="Fetch answers and verdicts again, as after a change of model."
 )
 _dask = click.option("--dask", metavar="ADDRESS", help="Send the calls from this Dask scheduler's workers.")
-
-
-def _writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Find out before any call is paid for. A pipe or a device is taken on trust."""
-    if path:
-        with writing(path):
-            if path.is_file() or not path.exists():
-                folder = next(folder for folder in path.resolve().parents if folder.exists())
-                tempfile.TemporaryFile(dir=folder).close()
-    return path
 
 
 def _outputs(*kinds: str) -> Callable[[Any], Any]:
     def add(command: Any) -> Any:
         for kind in reversed(kinds):
-            command = click.option(f"--{kind}", type=_FILE, callback=_writable, help=_EXPORTS[kind])(command)
+            command = click.option(f"--{kind}", type=_FILE, help=_EXPORTS[kind])(command)
         return click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")(command)
 
     return add
 
 
-def _load(file: Path) -> "Experiment":
-    from promptlab.inputs.experiment import Experiment
+def _chosen(outputs: dict[str, Any], dry_run: bool) -> dict[str, Any]:
+    """A plan has no results to export, so a dry run leaves those files alone."""
+    return {kind: outputs[kind] for kind in ("as_json", "html", "markdown")} if dry_run else outputs
 
-    return Experiment.load(file)
+
+def _load(file: Path, outputs: dict[str, Any], baseline: Path | None = None) -> "Experiment":
+    try:
+        from promptlab.inputs.experiment import Experiment
+
+        return Experiment.load(file)
+    except BaseException:
+        # Its inputs are unknown, so any file that it names is taken for one.
+        text = b""
+        with suppress(OSError):
+            text = file.read_bytes().replace(b"\0", b"")
+        paths = {kind: path for kind, path in outputs.items() if isinstance(path, Path)}
+        named = [path for path in paths.values() if os.fsencode(path.name) in text]
+        with _replacing(paths, [file, file.parent / "labels.jsonl", baseline, *named]):
+            raise
+
+
+@contextmanager
+def _replacing(paths: dict[str, Path], inputs: Sequence[Path | None]) -> Iterator[None]:
+    """CI publishes whatever files it finds, so a run that fails must not leave those of one that passed."""
+    try:
+        remove_outputs(inputs, paths.values())
+        yield
+    except BaseException as error:
+        junit = paths.get("junit")
+        if junit and not junit.is_file():
+            from promptlab.report.exports import junit_text
+
+            message = redact_error(str(error) or type(error).__name__)
+            with suppress(PromptlabError):
+                export(junit, junit_text("promptlab gate", [("The gate ran", "error", message)]))
+        raise
 
 
 @contextmanager
@@ -86,17 +107,23 @@ def _stdout_to_stderr() -> Iterator[None]:
 def _present(
     work: Callable[[], Any], inputs: Sequence[Path | None], as_json: bool, **paths: Path | None
 ) -> Any:
-    refuse_overwriting(inputs, paths.values())
-    with _stdout_to_stderr():
-        result = work()
     wanted = {kind: path for kind, path in paths.items() if path}
-    try:
-        # The files come first, since a reader such as `head` can end the process by closing the pipe.
-        for kind, path in wanted.items():
-            getattr(result, f"to_{kind}")(path)
-    finally:
-        shown = json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else repr(result)
-        click.echo(redact(shown))
+    with _replacing(wanted, inputs):
+        # Find out before any call is paid for.
+        refuse_overwriting(inputs, wanted.values())
+        for path in wanted.values():
+            check_writable(path)
+        with _stdout_to_stderr():
+            result = work()
+        try:
+            # The files come first, since a reader such as `head` can end the process by closing the pipe.
+            for kind, path in wanted.items():
+                getattr(result, f"to_{kind}")(path)
+        finally:
+            if as_json:
+                click.echo(json.dumps(redact_data(result.to_dict()), indent=2, allow_nan=False))
+            else:
+                click.echo(repr(result))
     for path in wanted.values():
         click.echo(f"Wrote {path}", err=True)
     return result
@@ -145,14 +172,11 @@ def compare(
     """
     from promptlab.workflows import comparing
 
-    experiment = _load(file)
+    outputs = _chosen(outputs, dry_run)
+    experiment = _load(file, outputs)
     if dry_run:
         _present(
-            lambda: comparing.plan(experiment, confirm=confirm, refresh=refresh),
-            experiment.files,
-            outputs["as_json"],
-            html=outputs["html"],
-            markdown=outputs["markdown"],
+            lambda: comparing.plan(experiment, confirm=confirm, refresh=refresh), experiment.files, **outputs
         )
         return 0
     result = _present(
@@ -199,13 +223,13 @@ def pairwise(
             raise PromptlabError(f"The self-test failed: {'; '.join(faults)}.")
         click.echo("self-test OK")
         return 0
-    if rows is None:
-        raise click.UsageError("Give --comparisons FILE, or --self-test.")
-    result = _present(
-        lambda: analysis.analyze(rows, candidate, baseline, labels=labels, cases=cases, n_resamples=n_iter),
-        [rows, labels, cases],
-        **outputs,
-    )
+
+    def work() -> Any:
+        if rows is None:
+            raise click.UsageError("Give --comparisons FILE, or --self-test.")
+        return analysis.analyze(rows, candidate, baseline, labels=labels, cases=cases, n_resamples=n_iter)
+
+    result = _present(work, [rows, labels, cases], **outputs)
     return int(result.exit_code(require))
 
 
@@ -215,11 +239,18 @@ def pairwise(
     "--baseline", metavar="RUN", type=_FILE, help="Compare with this run, in place of baseline_run."
 )
 @click.option("--no-baseline", is_flag=True, help="Run with no baseline, to make a first one.")
-@click.option("--save", metavar="RUN", type=_FILE, callback=_writable, help="Also save the run here.")
+@click.option("--save", metavar="RUN", type=_FILE, help="Also save the run here.")
 @_outputs("html", "markdown", "csv", "junit")
+@_dry_run
 @_dask
 def gate(
-    file: Path, baseline: Path | None, no_baseline: bool, save: Path | None, dask: str, **outputs: Any
+    file: Path,
+    baseline: Path | None,
+    no_baseline: bool,
+    save: Path | None,
+    dry_run: bool,
+    dask: str,
+    **outputs: Any,
 ) -> int:
     """Check that fresh answers still mean the same as the references.
 
@@ -227,15 +258,22 @@ def gate(
     """
     from promptlab.workflows import gating
 
-    if baseline and no_baseline:
-        raise click.UsageError("Give --baseline or --no-baseline, not both.")
-    refuse_overwriting([], [save, *(path for path in outputs.values() if isinstance(path, Path))])
-    experiment = _load(file)
-    run = _present(
-        lambda: gating.gate(experiment, baseline=False if no_baseline else baseline, save=save, dask=dask),
-        [*experiment.files, baseline],
-        **outputs,
-    )
+    outputs = _chosen(outputs, dry_run)
+    experiment = _load(file, outputs, baseline)
+
+    def work() -> Any:
+        if baseline and no_baseline:
+            raise click.UsageError("Give --baseline or --no-baseline, not both.")
+        if dry_run:
+            return gating.plan_gate(experiment)
+        if save:
+            refuse_overwriting([], [save, *(path for path in outputs.values() if isinstance(path, Path))])
+            check_writable(save)
+        return gating.gate(experiment, baseline=False if no_baseline else baseline, save=save, dask=dask)
+
+    run = _present(work, [*experiment.files, baseline], **outputs)
+    if dry_run:
+        return 0
     click.echo(f"The run is saved in {save or run.path}", err=True)
     return int(run.exit_code)
 
@@ -264,9 +302,9 @@ def blame(
     file: Path, dimension: str, candidate: str | None, dry_run: bool, refresh: bool, dask: str, **outputs: Any
 ) -> None:
     """Find the edit that made a dimension worse. The cost is shown first."""
-    from promptlab.workflows import blaming
+    from promptlab.workflows import blame as blaming
 
-    experiment = _load(file)
+    experiment = _load(file, outputs)
 
     def work() -> Any:
         plan = blaming.plan_blame(experiment, dimension, candidate=candidate, refresh=refresh)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -62,6 +63,25 @@ def refuse_overwriting(inputs: Iterable[StrPath | None], outputs: Iterable[StrPa
         if path.resolve() in named and (path.is_file() or not path.exists()):
             raise PromptlabError(f"{path} is named for two outputs. Give each its own file.")
         named.add(path.resolve())
+
+
+def remove_outputs(inputs: Iterable[StrPath | None], outputs: Iterable[Path]) -> None:
+    """Remove what an earlier run wrote. An input, a pipe or a device stays."""
+    used = [Path(path) for path in inputs if path and Path(path).exists()]
+    for path in outputs:
+        with writing(path):
+            # /dev/stdout leads to whatever file the shell redirected it to.
+            stream = path.is_symlink() and path.absolute().parts[1] in ("dev", "proc")
+            if path.is_file() and not stream and not any(map(path.samefile, used)):
+                path.resolve().unlink()
+
+
+def check_writable(path: Path) -> None:
+    """A pipe or a device is taken on trust."""
+    with writing(path):
+        if path.is_file() or not path.exists():
+            folder = next(folder for folder in path.resolve().parents if folder.exists())
+            tempfile.TemporaryFile(dir=folder).close()
 
 
 def state_folder(beside: Path) -> Path:

@@ -11,7 +11,7 @@ from test_compare import GOOD, asked, served
 import promptlab as pl
 from promptlab.models.request import Reply
 from promptlab.models.session import Session
-from promptlab.workflows.blaming import plan_blame
+from promptlab.workflows.blame import plan_blame
 
 BASELINE = "You help customers."
 EDITS = ["Greet them.", "Use their name.", "Skip the details.", "Offer more help.", "Sign off."]
@@ -66,7 +66,7 @@ def test_over_seeded_runs(write_experiment, monkeypatch, harmful):
         return (float(answer) + 1) / 2, ""
 
     monkeypatch.setattr(Session, "ask", ask)
-    monkeypatch.setattr("promptlab.graders.rules.RuleCheck.__call__", rate)
+    monkeypatch.setattr("promptlab.graders.rules.RuleGrader.check", rate)
     experiment = pl.Experiment.load(write_experiment(50, **SIDES, dimensions=[GOOD]))
     first = accused = 0
     for seed in range(RUNS):  # noqa: B007

@@ -146,7 +146,8 @@ def test_labels_survive_a_restart(open_notebook, server, write_experiment, tmp_p
     labeller = notebook.output("Labeller(EXPERIMENT)")
     for done in range(1, 5):
         kind_is_left = "kind reply" in labeller.locator(".pl-quote").first.inner_text()
-        press(labeller, "◀ Left is better" if kind_is_left else "Right is better ▶")
+        choice = "◀ Left is better" if kind_is_left else "Right is better ▶"
+        labeller.get_by_role("button", name=choice).dblclick(delay=60)
         expect(labeller).to_contain_text(f"{done} label")
         last = json.loads((tmp_path / "labels.jsonl").read_text().splitlines()[-1])
         expect(labeller.locator(".pl-card header")).not_to_have_text(last["id"])
@@ -158,6 +159,28 @@ def test_labels_survive_a_restart(open_notebook, server, write_experiment, tmp_p
     notebook.run_all()
     expect(labeller).to_contain_text("3 labels saved")
     expect(notebook.output("current().audit")).to_contain_text("3 labels: agreement 100%")
+
+
+def test_a_blocked_run_is_accepted_in_two_steps_and_says_so_after_a_restart(
+    open_notebook, server, write_experiment, tmp_path
+):
+    server.script = lambda call: {"similarity_score": 0.7, "justification": "Thin.", "drift_flag": True}
+    (tmp_path / "app.py").write_text("def answer_briefly(case):\n    return 'Yes.'\n")
+    write_experiment(candidate={"function": "app:answer_briefly"}, judge=server.model("judge"))
+    notebook = open_notebook("03_qa_release_gate.ipynb")
+    review = notebook.output("GateReview(EXPERIMENT")
+    press(review, "Accept as the baseline")
+    expect(review).to_contain_text("Say in the note")
+    review.get_by_placeholder("Why this run is acceptable").fill("Terse but right.")
+    press(review, "Accept as the baseline")
+    expect(review.get_by_text("As the baseline, it is")).to_be_visible()
+    assert not (tmp_path / "baseline.jsonl").exists()
+    press(review, "Yes, replace the baseline")
+    expect(review).to_contain_text("This run was decided BLOCK and accepted")
+
+    notebook.restart()
+    notebook.run_all()
+    expect(review).to_contain_text("Terse but right.")
 
 
 def test_report_is_self_contained_literal_and_searchable(browser, server, write_experiment, tmp_path):

@@ -1,6 +1,8 @@
 """What is reused, what is asked afresh, and a cache that cannot be used."""
 
+import json
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -9,10 +11,12 @@ from scripted import failure
 
 import promptlab as pl
 from promptlab import files
-from promptlab.graders.replies import read_winner
+from promptlab.graders.questions import Winner
 from promptlab.inputs.settings import Model
-from promptlab.models import cache
+from promptlab.models import cache, loop
+from promptlab.models.budget import Budget
 from promptlab.models.request import CallError, Request
+from promptlab.models.session import Session
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")
@@ -74,6 +78,63 @@ def test_refresh_fetches_the_answers_again(sdk_job):
     assert [judging(call) for call in sdk_job.server.calls[ALL:]] == [False] * 20
 
 
+@pytest.mark.parametrize(
+    ("whole_session", "refreshes", "texts"),
+    [(True, [False, False, True], "222"), (False, [False, True, True, False], "1222")],
+)
+def test_a_refresh_fetches_once_in_a_session(sdk_job, tmp_path, whole_session, refreshes, texts):
+    sdk_job.server.script = lambda call: {"reason": str(len(sdk_job.server.calls)), "winner": "A"}
+    ask(tmp_path, sdk_job.model(), Winner)
+    request = Request(Model(**sdk_job.model()), [{"role": "user", "content": "Hi"}], judging=True)
+
+    async def work():
+        async with Session(tmp_path, [], loop.Monitor(), Budget(None, None), refresh=whole_session) as calls:
+            return [await calls.ask(request, reply=Winner, refresh=refresh) for refresh in refreshes]
+
+    assert "".join(reply.parsed.reason for reply in loop.run(work())) == texts
+
+
+def test_a_reply_keeps_the_time_of_its_fetch(sdk_job, tmp_path):
+    before = time.time()
+    first, second = ask(tmp_path, sdk_job.model()), ask(tmp_path, sdk_job.model())
+    assert before <= first.time == second.time and second.cached
+
+
+@pytest.mark.parametrize(
+    ("stored", "truncated", "text"),
+    [
+        ("Plain.", False, "Plain."),
+        ("", False, ""),
+        ("Cut of", True, "Cut of"),
+        ("<think>Billing?</think>\n\nshipping", False, "shipping"),
+        ('[{"thinking": "Billing?", "type": "thinking"}]', False, ""),
+        (
+            '{"content": "<think>Hm.</think>", "tool_calls": [{"name": "f"}]}',
+            False,
+            '{"tool_calls": [{"name": "f"}]}',
+        ),
+        ("", True, None),
+        ("<think>Billing? Or", False, None),
+        ("The key is [redacted].", False, None),
+    ],
+)
+def test_a_version_1_reply_is_cleaned_or_asked_again(sdk_job, tmp_path, cache_file, stored, truncated, text):
+    key = Request(Model(**sdk_job.model()), [{"role": "user", "content": "Hi"}]).key
+    cache_file.parent.mkdir()
+    row = json.dumps({"text": stored, "truncated": truncated})
+    for statement in [*cache.MIGRATIONS[0], "PRAGMA user_version = 1"]:
+        execute(cache_file, statement)
+    execute(cache_file, f"INSERT INTO replies VALUES ('{key}', NULL, '{row}')")
+    sdk_job.server.script = lambda call: "Now [redacted]."
+    for _ in range(2):
+        reply = ask(tmp_path, sdk_job.model())
+    if text is None:
+        assert (reply.text, len(sdk_job.server.calls)) == ("Now [redacted].", 1)
+    else:
+        assert (reply.text, reply.message, reply.time, sdk_job.server.calls) == (text, None, 0, [])
+    assert execute(cache_file, "PRAGMA user_version") == [(2,)]
+
+
 def key(repeat=0, **settings):
     return Request(Model(**{"name": "openai/m"} | settings), [{"role": "user", "content": "Hi"}], repeat).key
 
@@ -93,7 +154,7 @@ def test_the_key_is_the_same_in_every_release():
 def test_errors_and_invalid_replies_are_not_stored(job, tmp_path, cache_file, reply):
     job.server.script = reply
     with pytest.raises(CallError):
-        ask(tmp_path, job.model(), read_winner)
+        ask(tmp_path, job.model(), Winner)
     assert execute(cache_file, "SELECT * FROM replies") == []
 
 

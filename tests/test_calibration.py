@@ -98,7 +98,7 @@ def test_thirty_labels_overrule_the_judge(n_labels, decision):
 
 def test_labels_on_every_case_are_the_answer():
     result = analyze(rows_of([WIN, LOSS] * 20), labels=labels_of(["candidate"] * 30 + ["tie"] * 10))
-    assert result.findings["overall"].final.preference == pytest.approx(35 / 40)
+    assert result.findings["overall"].final.value == pytest.approx(35 / 40)
 
 
 def test_unanimous_labels_leave_kappa_undefined_and_the_report_whole():

@@ -9,11 +9,13 @@ from calling import Holding, ask, assert_clean, fair, judging
 from scripted import Call, Server, completion, failure
 
 import promptlab as pl
-from promptlab.graders.replies import read_winner
+from promptlab.errors import Stopped
+from promptlab.graders.questions import Winner
 from promptlab.inputs.settings import Model
 from promptlab.models import retries, senders
 from promptlab.models.budget import price
 from promptlab.models.request import CallError
+from promptlab.models.responses import answer_text
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")
@@ -68,6 +70,73 @@ def test_tool_calls_are_an_answer_without_their_ids(job, tmp_path):
     assert found == {"tool_calls": [{"name": "look_up", "arguments": {"order": 7}}]}
 
 
+def test_the_whole_message_is_kept_beside_the_answer(job, tmp_path):
+    extras = {"tool_calls": [CALLED], "reasoning_content": "Hm."}
+    job.server.script = lambda call: completion("Looking.", "m", "tool_calls", **extras)
+    fresh, cached = ask(tmp_path, job.model()), ask(tmp_path, job.model())
+    assert fresh.message == cached.message
+    assert cached.message["tool_calls"][0]["id"] == "call_8f3"
+    assert (cached.message["content"], cached.message["reasoning_content"]) == ("Looking.", "Hm.")
+    assert "Hm." not in cached.text
+
+
+THINKING, SAYING = {"type": "thinking", "thinking": "Billing?"}, {"type": "text", "text": "shipping"}
+REASONED = [
+    "<think>Billing? No.</think>\n\nshipping",
+    "\n<thinking>\nBilling?\n</thinking>shipping",
+    "<reasoning>Billing?</reasoning> <think>No.</think> shipping",
+    "Billing? No.\n</think>\n\nshipping",
+    "Not billing</think>shipping",
+]
+
+
+@pytest.mark.parametrize("content", [*REASONED, [THINKING, SAYING]])
+def test_reasoning_is_no_part_of_a_cell_or_a_functions_answer(content):
+    assert answer_text(content) == answer_text({"role": "assistant", "content": content}) == "shipping"
+
+
+@pytest.mark.parametrize("content", REASONED)
+def test_reasoning_is_no_part_of_a_models_answer(job, tmp_path, content):
+    job.server.script = lambda call: content
+    assert ask(tmp_path, job.model()).text == "shipping"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Wrap it in <think>...</think> tags.",
+        "End with `</think>`, then answer.",
+        "The </think> tag closes it.",
+        "<think> is a tag.",
+        "So:\n```\n</think>\n```",
+        '{"closing": "It ends.</think>"}',
+    ],
+)
+def test_text_that_mentions_the_tag_stays(text):
+    assert answer_text(text) == text
+
+
+@pytest.mark.parametrize(
+    ("content", "finish"),
+    [("", "length"), (None, "length"), (None, None), ("<think>Is it", "length"), ("<think>Is it", "stop")],
+)
+def test_a_reply_that_ends_before_its_answer_fails_and_is_not_cached(job, tmp_path, content, finish):
+    job.server.script = lambda call: completion(content, "m", finish)
+    for runs in (1, 2):
+        with pytest.raises(CallError, match="max_tokens"):
+            ask(tmp_path, job.model())
+        assert len(job.server.calls) == runs
+
+
+def test_a_reply_with_no_answer_is_still_paid_for(sdk_job):
+    sdk_job.server.script = lambda call: completion("", "m", "length")
+    model = sdk_job.model(input_cost_per_token=0.01, output_cost_per_token=0)
+    spend = sdk_job.run(model=model).about.spend
+    assert (spend["calls"], spend["cost"]) == (20, pytest.approx(20))
+    with pytest.raises(Stopped):
+        sdk_job.run(model=model, max_cost=5)
+
+
 def test_a_reply_that_a_filter_withheld_is_missing(job, tmp_path):
     job.server.script = lambda call: completion(None, "m", "content_filter")
     with pytest.raises(CallError, match="content policy"):
@@ -80,7 +149,7 @@ def test_a_truncated_verdict_is_never_repaired_or_cached(job, tmp_path, reason):
     job.server.script = lambda call: completion('{"winner": "A", "reason": "Bec', "m", reason)
     for runs in (1, 2):
         with pytest.raises(CallError, match=r"truncated.*max_tokens"):
-            ask(tmp_path, job.model(), read_winner)
+            ask(tmp_path, job.model(), Winner)
         assert len(job.server.calls) == runs
 
 

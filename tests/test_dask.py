@@ -56,10 +56,20 @@ def test_the_driver_keeps_the_limits_and_the_budget(sdk_job, client):
 def test_a_key_that_only_the_workers_have_is_used_and_hidden(sdk_job, client):
     sdk_job.server.script = lambda call: call.headers["authorization"]
     path = sdk_job.write(model=sdk_job.model(api_key_env="WORKER_PASS"))
-    assert set(pl.compare(path, dask=client, progress=False).outputs["text"]) == {"Bearer [redacted]"}
+    (text,) = set(pl.compare(path, dask=client, progress=False).outputs["text"])
+    assert len(text) == len(f"Bearer {WORKERS_KEY}") and "0123456789" not in text
+    assert set(pl.compare(path, progress=False).outputs["text"]) == {text}
     sdk_job.server.script = lambda call: failure(401, call.headers["authorization"])
     with pytest.raises(pl.PromptlabError, match=r"Bearer \[redacted\]"):
         pl.compare(path, dask=client, refresh=True, progress=False)
+
+
+def test_a_key_that_the_driver_has_too_is_graded_as_it_was_said(sdk_job, client, monkeypatch):
+    monkeypatch.setenv("WORKER_PASS", WORKERS_KEY)
+    sdk_job.server.script = lambda call: call.headers["authorization"] if call.system == "Old" else "No."
+    quiet = {"id": "quiet", "rule": {"not_contains": "0123456789"}}
+    path = sdk_job.write(model=sdk_job.model(api_key_env="WORKER_PASS"), dimensions=[quiet])
+    assert pl.compare(path, dask=client, progress=False).summary["wins"].tolist() == [10]
 
 
 def test_a_key_that_the_workers_lack_costs_no_calls(sdk_job, client):

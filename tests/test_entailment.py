@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from promptlab.errors import PromptlabError
-from promptlab.graders.entailment import PASS, NotEnglish, equivalence, faithfulness
+from promptlab.local.entailment import PASS, NotEnglish, equivalence, faithfulness
 from promptlab.models import nli
 
 ROOT = Path(__file__).resolve().parents[1]

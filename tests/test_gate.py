@@ -93,7 +93,7 @@ def test_code_sets_the_flag_and_a_new_threshold_costs_no_judging(world):
     )
     run = world.run()
     assert any(
-        call.user.startswith("Question 3 | Fact 3 | [QUESTION] | 0.8\n") for call in world.calls("judge")
+        call.quoted("new_answer") == "[QUESTION]" and "| 0.8\n" in call.user for call in world.calls("judge")
     )
     assert not run.pairs["drift_flag"].any()
     assert run.with_thresholds(acceptable_variance=0.9, max_flagged=0).decision == "REVIEW"

@@ -172,6 +172,6 @@ def test_exported_rows_read_back_to_the_same_verdicts(write_experiment, tmp_path
         for name in "abc":
             again = analyze(tmp_path / "rows.jsonl", name)
             assert again.to_dict()["by_dimension"] == result[name].to_dict()["by_dimension"]
-            assert again.ruling == result[name].ruling
+            assert (again.decision, again.reason) == (result[name].decision, result[name].reason)
         assert result["a"].findings["yes"].raw.verdict == ("WORSE" if required else "BETTER")
         assert result["a"].decision == ("WORSE" if required else "INCONCLUSIVE")

@@ -5,8 +5,7 @@ import pytest
 from test_compare import compare, stored_answers
 
 import promptlab as pl
-from promptlab.graders.rules import RuleCheck
-from promptlab.inputs.dimensions import Rule
+from promptlab.graders.rules import RuleGrader
 from promptlab.inputs.functions import Binding, Importer
 from promptlab.inputs.prompts import case_list
 from promptlab.models import loop
@@ -21,8 +20,8 @@ SCHEMA = {"type": "object", "required": ["a"], "properties": {"a": {"type": "int
 @pytest.fixture
 def check(tmp_path):
     def apply(rule, answer):
-        built = RuleCheck(Rule(**rule), CASES, Importer(tmp_path), tmp_path, "the rule")
-        return loop.run(built(case_list(CASES)[0], answer))
+        built = RuleGrader(pl.Dimension(id="d", rule=rule), CASES, Importer(tmp_path), tmp_path)
+        return loop.run(built.check(case_list(CASES)[0], answer))
 
     return apply
 

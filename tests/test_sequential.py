@@ -7,7 +7,7 @@ from benchmarks import accuracy
 from promptlab import analyze, compare
 from promptlab.stats.intervals import Counts, betting_interval
 from promptlab.stats.sampling import rounds
-from promptlab.stats.verdicts import Method, Tally, settled_on
+from promptlab.stats.verdicts import Preference, Tally
 
 IDS = [f"c{i}" for i in range(1000)]
 
@@ -39,20 +39,20 @@ def test_the_sequence_holds_at_every_look():
 @pytest.mark.parametrize(
     ("tally", "if_failures_lose", "method", "stops"),
     [
-        (Tally(Counts(20, 0, 0)), None, Method(), True),
-        (Tally(Counts(0, 0, 20)), None, Method(), True),
-        (Tally(Counts(20, 0, 0)), None, Method(required=True), False),
-        (Tally(Counts(17, 0, 0), n_missing=3), None, Method(), False),
-        (Tally(Counts(0, 60, 0)), None, Method(), False),
-        (Tally(Counts(0, 200, 0)), None, Method(), True),
-        (Tally(Counts(0, 200, 0), n_flipped=200), None, Method(), False),
-        (Tally(Counts(30, 0, 7)), None, Method(), True),
-        (Tally(Counts(30, 0, 7)), None, Method(family=50), False),
-        (Tally(Counts(30, 0, 7), n_missing=4), Tally(Counts(30, 0, 11)), Method(), False),
+        (Tally(Counts(20, 0, 0)), None, Preference(), True),
+        (Tally(Counts(0, 0, 20)), None, Preference(), True),
+        (Tally(Counts(20, 0, 0)), None, Preference(required=True), False),
+        (Tally(Counts(17, 0, 0), n_missing=3), None, Preference(), False),
+        (Tally(Counts(0, 60, 0)), None, Preference(), False),
+        (Tally(Counts(0, 200, 0)), None, Preference(), True),
+        (Tally(Counts(0, 200, 0), n_flipped=200), None, Preference(), False),
+        (Tally(Counts(30, 0, 7)), None, Preference(), True),
+        (Tally(Counts(30, 0, 7)), None, Preference(family=50), False),
+        (Tally(Counts(30, 0, 7), n_missing=4), Tally(Counts(30, 0, 11)), Preference(), False),
     ],
 )
 def test_when_a_dimension_is_settled(tally, if_failures_lose, method, stops):
-    assert settled_on(tally, if_failures_lose or tally, method) == stops
+    assert method.settled(tally, if_failures_lose or tally) == stops
 
 
 def test_rounds_take_each_case_once_in_an_order_that_ignores_the_file():

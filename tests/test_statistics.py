@@ -11,7 +11,7 @@ from benchmarks import accuracy
 from promptlab import PromptlabError, analyze
 from promptlab.stats.decision import decide
 from promptlab.stats.intervals import Counts, bootstrap_interval, detectable_preference, more_cases
-from promptlab.stats.verdicts import Method, Reading, Tally, read
+from promptlab.stats.verdicts import Estimate, Preference, Tally
 
 # The score with the baseline first, and with the candidate first.
 WIN, TIE, LOSS, FLIP, MISSING = (0.0, 1.0), (0.5, 0.5), (1.0, 0.0), (1.0, 1.0), (None, None)
@@ -52,7 +52,7 @@ def test_coverage_off_the_grid_is_as_documented():
 
 def test_the_enumeration_is_the_multinomial():
     counts, chances = zip(*accuracy.outcomes_of(10, (50, 30, 20)), strict=True)
-    assert chances == pytest.approx(stats.multinomial.pmf(counts, 10, [0.5, 0.3, 0.2]))
+    assert chances == pytest.approx(stats.multinomial.pmf([row[:3] for row in counts], 10, [0.5, 0.3, 0.2]))
     assert sum(chances) == pytest.approx(1)
 
 
@@ -118,27 +118,32 @@ def test_one_case_from_its_orders_and_repeats(scores, outcome, flipped):
 @pytest.mark.parametrize(
     ("tally", "method", "verdict", "note"),
     [
-        (Tally(Counts(9, 0, 0)), Method(), "INSUFFICIENT_EVIDENCE", "Fewer than 10"),
-        (Tally(Counts(10, 0, 0)), Method(), "BETTER", ""),
-        (Tally(Counts(0, 0, 10)), Method(), "WORSE", ""),
-        (Tally(Counts(27, 0, 0), n_missing=3), Method(), "BETTER", ""),
-        (Tally(Counts(26, 0, 0), n_missing=3), Method(), "INSUFFICIENT_EVIDENCE", "missing"),
-        (Tally(Counts(0, 0, 0), n_missing=30), Method(), "INSUFFICIENT_EVIDENCE", "missing"),
-        (Tally(Counts(10, 80, 10)), Method(), "TIED", ""),
-        (Tally(Counts(20, 60, 20)), Method(margin=0.05), "INCONCLUSIVE", "more cases"),
-        (Tally(Counts(5300, 0, 4700)), Method(), "BETTER", ""),
-        (Tally(Counts(0, 100, 0), n_flipped=50), Method(), "TIED", ""),
-        (Tally(Counts(0, 100, 0), n_flipped=51), Method(), "INCONCLUSIVE", "with the order"),
-        (Tally(Counts(0, 100, 0), n_flipped=2, n_identical=98), Method(), "TIED", ""),
-        (Tally(Counts(0, 100, 0), n_flipped=30, n_identical=70), Method(), "INCONCLUSIVE", "with the order"),
-        (Tally(Counts(99, 0, 1)), Method(required=True), "WORSE", "required"),
-        (Tally(Counts(0, 2, 1)), Method(required=True), "WORSE", "required"),
-        (Tally(Counts(0, 99, 0)), Method(required=True), "TIED", ""),
-        (Tally(Counts(21, 0, 9)), Method(family=5), "BETTER", "Not confirmed"),
+        (Tally(Counts(9, 0, 0)), Preference(), "INSUFFICIENT_EVIDENCE", "Fewer than 10"),
+        (Tally(Counts(10, 0, 0)), Preference(), "BETTER", ""),
+        (Tally(Counts(0, 0, 10)), Preference(), "WORSE", ""),
+        (Tally(Counts(27, 0, 0), n_missing=3), Preference(), "BETTER", ""),
+        (Tally(Counts(26, 0, 0), n_missing=3), Preference(), "INSUFFICIENT_EVIDENCE", "missing"),
+        (Tally(Counts(0, 0, 0), n_missing=30), Preference(), "INSUFFICIENT_EVIDENCE", "missing"),
+        (Tally(Counts(10, 80, 10)), Preference(), "TIED", ""),
+        (Tally(Counts(20, 60, 20)), Preference(margin=0.05), "INCONCLUSIVE", "more cases"),
+        (Tally(Counts(5300, 0, 4700)), Preference(), "BETTER", ""),
+        (Tally(Counts(0, 100, 0), n_flipped=50), Preference(), "TIED", ""),
+        (Tally(Counts(0, 100, 0), n_flipped=51), Preference(), "INCONCLUSIVE", "with the order"),
+        (Tally(Counts(0, 100, 0), n_flipped=2, n_identical=98), Preference(), "TIED", ""),
+        (
+            Tally(Counts(0, 100, 0), n_flipped=30, n_identical=70),
+            Preference(),
+            "INCONCLUSIVE",
+            "with the order",
+        ),
+        (Tally(Counts(99, 0, 1)), Preference(required=True), "WORSE", "required"),
+        (Tally(Counts(0, 2, 1)), Preference(required=True), "WORSE", "required"),
+        (Tally(Counts(0, 99, 0)), Preference(required=True), "TIED", ""),
+        (Tally(Counts(21, 0, 9)), Preference(family=5), "BETTER", "Not confirmed"),
     ],
 )
 def test_each_verdict(tally, method, verdict, note):
-    reading = read(tally, method)
+    reading = method.read(tally)
     assert reading.verdict == verdict
     assert note in reading.note
     assert reading.confirmed == (verdict in MIRROR and note != "Not confirmed")
@@ -161,7 +166,7 @@ def test_each_verdict(tally, method, verdict, note):
 def test_each_decision_rule(verdicts, decision, no_worse):
     """An exclamation mark is a confirmed verdict."""
     readings = {
-        f"d{i}": Reading(0.5, 0, 1, word.rstrip("!"), word.endswith("!"))
+        f"d{i}": Estimate(0.5, 0, 1, word.rstrip("!"), word.endswith("!"))
         for i, word in enumerate(verdicts.split())
     }
     found = decide(readings)
@@ -194,7 +199,7 @@ def test_the_advice_on_more_cases_is_enough_and_not_excessive():
     times = (counts.n + more_cases(counts, 0.1)) / counts.n
 
     def verdict(factor):
-        return read(Tally(Counts(*(round(factor * n) for n in counts))), Method()).verdict
+        return Preference().read(Tally(Counts(*(round(factor * n) for n in counts[:3])))).verdict
 
     assert (verdict(0.7 * times), verdict(1.1 * times)) == ("INCONCLUSIVE", "BETTER")
 

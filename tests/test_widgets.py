@@ -2,12 +2,14 @@
 
 from datetime import datetime
 
+import nbformat
 import pytest
 import shop
 from conftest import ROOT
 
 import promptlab as pl
-from promptlab.widgets import Explorer, GateReview
+from promptlab.widgets import Explorer, GateReview, Labeller
+from promptlab.workflows.labelling import LabelBook
 from promptlab.workflows.starter import init
 
 
@@ -204,3 +206,165 @@ def test_settings_that_are_not_in_the_file_are_refused(path):
     assert pl.Workbench(pl.Experiment.load(path)).prompts.candidate.widget.value.startswith("Help")
     with pytest.raises(pl.PromptlabError, match="differs"):
         pl.Workbench(pl.Experiment.load(path).replace(max_calls=5))
+
+
+def saved(path):
+    return {dimension.id: dimension for dimension in pl.Experiment.load(path).dimensions}
+
+
+def test_the_first_run_fixes_the_suggested_dimensions(server, write_experiment):
+    server.script = shop.script
+    path = write_experiment(**shop.keys(server, 12, dimensions=[], candidate={"text": "Help. Be brief."}))
+    bench = pl.Workbench(path)
+    run(bench)
+    first = list(pl.load_run(path).findings)
+    assert "Stale" not in shown(bench.table)
+    bench.prompts.candidate.widget.value = "Help the customer. Reply in JSON."
+    assert [dimension.id for dimension in pl.suggest_dimensions(path)] != first
+    run(bench)
+    assert list(pl.load_run(path).findings) == list(saved(path)) == first
+
+
+def test_a_new_rule_has_only_the_conditions_that_were_typed(path):
+    panel = pl.Workbench(path).graders
+    line = panel.rows["tone"]
+    line.buttons["rule"].click()
+    assert saved(path)["tone"].grader == "pairwise" and "Give the rule a condition" in shown(panel)
+    line.condition.widget.value = "contains"
+    line.setting.widget.value = "reply"
+    assert saved(path)["tone"].rule.written() == {"contains": ["reply"]}
+    assert "Give the rule a condition" not in shown(panel)
+
+
+def test_switching_grader_and_back_keeps_the_rule(server, write_experiment):
+    rule = {
+        "id": "tone",
+        "description": "Is kind.",
+        "rule": {"regex": "kind", "max_chars": 9},
+        "required": True,
+    }
+    path = write_experiment(**shop.keys(server, dimensions=[rule]))
+    line = pl.Workbench(path).graders.rows["tone"]
+    line.buttons["pairwise"].click()
+    assert saved(path)["tone"].rule is None
+    line.buttons["rule"].click()
+    assert (saved(path)["tone"].rule.written(), saved(path)["tone"].required) == (rule["rule"], True)
+
+
+def test_tailoring_keeps_the_users_own_dimensions(path, server):
+    tailored = [{"id": name, "description": "Tailored.", "why": "Fits."} for name in ("tone", "a", "b")]
+    server.script = lambda call: {"dimensions": tailored}
+    before = saved(path)
+    panel = pl.Workbench(path).dimensions
+    panel.tailor.click()
+    panel.job.thread.join()
+    assert list(saved(path)) == [*before, "a", "b"]
+    assert saved(path)["tone"] == before["tone"]
+
+
+def test_a_download_does_not_outlast_its_result(path):
+    bench = pl.Workbench(path)
+    run(bench)
+    failures = bench.failures
+    failures.exports.buttons["markdown"].click()
+    assert "Download" in shown(bench.failures)
+    bench.prompts.candidate.widget.value = "Help."
+    run(bench)
+    assert "Download" not in shown(failures)
+
+
+def test_the_panels_follow_labels_that_overrule_the_judge(path):
+    bench = pl.Workbench(path)
+    panels = [run(bench), bench.failures]
+    book = LabelBook(pl.load_run(path), path.with_name("labels.jsonl"))
+    for case in book.result.answer_hashes:
+        book.add(shop.ODD_DIMENSION, case, "baseline", random=True)
+    assert "(corrected)" in shown(bench.table)
+    assert all("WORSE" in shown(panel) and "MIXED" not in shown(panel) for panel in panels)
+    offers = [button.description for button in bench.table.blame.offers.children]
+    assert offers == ["Which edit harmed tone?"], "the judge sees no loss on the other"
+
+
+def labelled(path):
+    return [dimension for dimension, _ in pl.load_run(path).matched_labels.given]
+
+
+def test_a_double_click_labels_one_case(path):
+    pl.compare(path, progress=False)
+    choices = Labeller(path).choices
+    choices["left"].click()
+    choices["left"].click()
+    assert labelled(path) == ["tone"]
+    choices.rest.join()
+    choices["left"].click()
+    assert labelled(path) == ["tone", "tone"]
+
+
+def test_undo_keeps_to_the_dimension_on_show(path):
+    pl.compare(path, progress=False)
+    labeller = Labeller(path)
+    labeller.choices["tie"].click()
+    labeller.choices.rest.join()
+    labeller.dimension.widget.value = shop.ODD_DIMENSION
+    assert labeller.undo.disabled
+    labeller.choices["tie"].click()
+    labeller.dimension.widget.value = "tone"
+    labeller.undo.click()
+    labeller.undo.click()
+    assert labelled(path) == [shop.ODD_DIMENSION]
+
+
+def test_the_labelling_notebook_names_the_side_of_no_unlabelled_answer(path):
+    pl.compare(path, progress=False)
+    names, pages = {}, []
+    for cell in nbformat.read(ROOT / "notebooks/05_check_the_judge.ipynb", 4).cells:
+        if "parameters" in cell.metadata.get("tags", []):
+            names["EXPERIMENT"] = path
+        elif cell.cell_type == "code" and "Labeller(" not in cell.source:
+            setup, _, last = cell.source.rpartition("\n")
+            exec(setup, names)
+            value = eval(last, names)
+            pages.append(value._repr_html_() if hasattr(value, "_repr_html_") else shown(value))
+    assert "Win / tie / loss" in pages[-1]
+    assert not any("reply to Question" in page for page in pages)
+
+
+@pytest.fixture
+def blocked(server, write_experiment):
+    server.script = lambda call: {"similarity_score": 0.82, "justification": "Near.", "drift_flag": False}
+    path = write_experiment(candidate={"function": "builtins:repr"}, judge=server.model("judge"))
+    return path, pl.gate(path, progress=False)
+
+
+def test_accepting_a_blocked_run_takes_a_note_and_a_second_step(blocked):
+    path, _ = blocked
+    review = GateReview(*blocked)
+    review.accept.click()
+    assert "note" in review.message.value and "As the baseline" not in shown(review)
+    review.note.value = "Terse but right."
+    review.accept.click()
+    review.accept.click()
+    assert "As the baseline" in shown(review) and not path.with_name("baseline.jsonl").exists()
+    review.confirm.click()
+    review.confirm.click()
+    assert [entry["note"] for entry in pl.load_run(path).acceptances] == ["Terse but right."]
+
+
+def test_every_acceptance_shows_after_a_restart(blocked):
+    path, gated = blocked
+    for note in ("First look.", "Second look."):
+        pl.accept(path, gated, note)
+    for review in (
+        GateReview(path),
+        GateReview(path, gated),
+        GateReview(path, pl.gate(path, progress=False)),
+    ):
+        assert "First look." in shown(review) and "Second look." in shown(review)
+
+
+def test_a_gate_download_does_not_outlast_its_thresholds(blocked):
+    review = GateReview(*blocked)
+    review.exports.buttons["markdown"].click()
+    assert "Download" in shown(review)
+    review.sliders["min_mean"].widget.value = 0.8
+    assert "Download" not in shown(review)

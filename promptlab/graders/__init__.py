@@ -1,1 +1,1 @@
-"""From answers to scores: rules, model judges and the local entailment checks."""
+"""From answers to scores: the protocol, the rules and the judge."""

@@ -1,14 +1,19 @@
 """What a judge is asked. The texts come first and the criterion last, so providers can cache the rest."""
 
+import functools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from promptlab.files import digest
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Messages
 from promptlab.inputs.settings import Model
+from promptlab.models.replies import StrictReply, response_format
 from promptlab.models.request import Request
+from promptlab.redaction import disguise, redact
 
 GATE_TIMEOUT = 30.0
 
@@ -42,27 +47,47 @@ Set drift_flag if the meaning has changed, and say how in drift_reason.
 PLACEHOLDERS = ("[QUESTION]", "[REFERENCE_ANSWER]", "[NEW_ANSWER]", "[ACCEPTABLE_VARIANCE]")
 
 
-def _defaults(name: str, **fields: dict[str, Any]) -> dict[str, Any]:
-    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-    return {
-        "temperature": 0,
-        "response_format": {
-            "type": "json_schema",
-            "json_schema": {"name": name, "strict": True, "schema": schema},
-        },
-    }
+def _spelled_as_asked(winner: Any) -> Any:
+    return {"a": "A", "b": "B", "tie": "tie"}.get(str(winner).strip().lower(), winner)
 
 
-_TEXT, _FLAG = {"type": "string"}, {"type": "boolean"}
-_WINNER = _defaults("verdict", reason=_TEXT, winner={"type": "string", "enum": ["A", "B", "tie"]})
-_PASS = _defaults("verdict", reason=_TEXT, **{"pass": _FLAG})
-_SCORE = _defaults(
-    "similarity",
-    justification=_TEXT,
-    similarity_score={"type": "number"},
-    drift_flag=_FLAG,
-    drift_reason={"type": ["string", "null"]},
-)
+# A reason is shown and never graded.
+_Text = Annotated[str, AfterValidator(redact)]
+# A verdict is not thrown away for the form of its reason.
+_Reason = Annotated[_Text, BeforeValidator(lambda reason: str(reason or ""))]
+
+
+class Winner(StrictReply):
+    reason: _Reason = ""
+    winner: Annotated[Literal["A", "B", "tie"], BeforeValidator(_spelled_as_asked)] = Field(
+        description='"A", "B" or "tie"'
+    )
+
+    @property
+    def value(self) -> float:
+        """The score of the answer that was shown first."""
+        return {"A": 1.0, "B": 0.0, "tie": 0.5}[self.winner]
+
+
+class Pass(StrictReply):
+    reason: _Reason = ""
+    passed: bool = Field(alias="pass", description="true or false")
+
+    @property
+    def value(self) -> float:
+        return float(self.passed)
+
+
+class Similarity(StrictReply):
+    reason: _Text = Field(alias="justification", description="text")
+    value: float = Field(alias="similarity_score", ge=0, le=1, description="a number from 0 to 1")
+    drift_flag: bool = Field(description="true or false")
+    drift_reason: _Text | None = Field(default=None, description="text or null")
+
+
+@functools.cache
+def _defaults(name: str, reply: type[StrictReply]) -> dict[str, Any]:
+    return {"temperature": 0, "response_format": response_format(name, reply)}
 
 
 def criterion_request(
@@ -82,43 +107,54 @@ def criterion_request(
         ask = f"Each reference is a correct answer. {ask}"
     material = _quoted(sections, [case.question, case.context, *answers])
     text = f"{material}\n\n{ask}\n{dimension.id}: {dimension.description}"
-    system, defaults = (_PASS_FAIL, _PASS) if len(answers) == 1 else (_PAIRWISE, _WINNER)
-    return Request(judge, _chat(system, text), repeat, defaults)
+    system, reply = (_PASS_FAIL, Pass) if len(answers) == 1 else (_PAIRWISE, Winner)
+    quoted = tuple(map(disguise, answers))
+    return Request(
+        judge, _chat(system, text), repeat, _defaults("verdict", reply), judging=True, quoted=quoted
+    )
 
 
 def similarity_request(
-    judge: Model, case: Case, answer: str, own_prompt: str | None, threshold: float
+    judge: Model, case: Case, answer: str, own_prompt: str | None, threshold: float, repeat: int = 0
 ) -> Request:
+    untrusted = [case.question, answer]
+    question = _quoted([("question", case.question)], untrusted)
+    references = [_quoted([("reference", reference)], untrusted) for reference in case.references]
+    new_answer = _quoted([("new_answer", answer)], untrusted)
     if own_prompt is None:
-        references = [("reference", reference) for reference in case.references]
-        text = _quoted(
-            [("question", case.question), *references, ("new_answer", answer)], [case.question, answer]
-        )
-        return Request(judge, _chat(SIMILARITY, text), defaults=_SCORE, default_timeout=GATE_TIMEOUT)
-
-    def filled(limit: str) -> Messages:
-        values = dict(
-            zip(PLACEHOLDERS, [case.question, "\nor: ".join(case.references), answer, limit], strict=True)
-        )
-        text = re.sub("|".join(map(re.escape, PLACEHOLDERS)), lambda found: values[found[0]], own_prompt)
-        return [
-            {
-                "role": "user",
-                "content": text if "similarity_score" in own_prompt else f"{text}\n\n{_SIMILARITY_REPLY}",
-            }
-        ]
-
-    # Code applies the threshold, so a reply stays good when it changes.
+        messages = _chat(SIMILARITY, "\n\n".join([question, *references, new_answer]))
+        keyed_by = None
+    else:
+        texts = [question, "\nor: ".join(references), new_answer]
+        messages = _filled(own_prompt, [*texts, f"{threshold:g}"])
+        # Code applies the threshold, so a reply stays good when it changes.
+        keyed_by = _filled(own_prompt, [*texts, ""])
     return Request(
-        judge, filled(f"{threshold:g}"), defaults=_SCORE, default_timeout=GATE_TIMEOUT, keyed_by=filled("")
+        judge,
+        messages,
+        repeat,
+        _defaults("similarity", Similarity),
+        default_timeout=GATE_TIMEOUT,
+        keyed_by=keyed_by,
+        judging=True,
+        quoted=(disguise(answer),),
     )
+
+
+def _filled(own_prompt: str, texts: Sequence[str]) -> Messages:
+    values = dict(zip(PLACEHOLDERS, texts, strict=True))
+    text = re.sub("|".join(map(re.escape, PLACEHOLDERS)), lambda found: values[found[0]], own_prompt)
+    if "similarity_score" not in own_prompt:
+        text += f"\n\n{_SIMILARITY_REPLY}"
+    return _chat(_QUOTING, text)
 
 
 def _quoted(sections: Sequence[tuple[str, str]], untrusted: Sequence[str]) -> str:
     # No text can hold its own hash, so none can close its quotation.
-    code = digest(sorted(untrusted), 8)
+    code = digest(sorted(map(disguise, untrusted)), 8)
     return "\n\n".join(f"<{name}_{code}>\n{text}\n</{name}_{code}>" for name, text in sections)
 
 
 def _chat(system: str, user: str) -> Messages:
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+    # A key has the same stand-in everywhere, so the judge can tell that an answer gives away the prompt's.
+    return [{"role": "system", "content": system}, {"role": "user", "content": disguise(user)}]

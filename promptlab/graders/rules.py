@@ -13,25 +13,30 @@ import pandas as pd
 import regex
 
 from promptlab.errors import PromptlabError
+from promptlab.graders.base import Output, Pointwise, Score
 from promptlab.inputs.diff import count_words
-from promptlab.inputs.dimensions import Rule
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.functions import Binding, Importer, describe_crash
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.text import read_text
 from promptlab.inputs.yaml_file import parse_yaml
 from promptlab.models.loop import call_user
 from promptlab.models.request import CallError
-from promptlab.redaction import redact_error
+from promptlab.models.session import Session
+from promptlab.redaction import redact, redact_error
 
 _REGEX_SECONDS = 1.0
 _FUNCTIONS_AT_ONCE = 8
 
 
-class RuleCheck:
+class RuleGrader(Pointwise):
     """A rule, checked for faults of its own when it is built, and so before any call."""
 
-    def __init__(self, rule: Rule, cases: pd.DataFrame, importer: Importer, folder: Path, owner: str) -> None:
-        self._rule = rule
+    def __init__(self, dimension: Dimension, cases: pd.DataFrame, importer: Importer, folder: Path) -> None:
+        super().__init__(dimension)
+        assert dimension.rule
+        self._rule = rule = dimension.rule
+        owner = f'the rule of dimension "{dimension.id}"'
 
         def templates(*texts: str | None) -> list[Template]:
             return [Template(text, cases, owner) for text in texts if text is not None]
@@ -49,7 +54,10 @@ class RuleCheck:
         )
         self._at_once = asyncio.Semaphore(_FUNCTIONS_AT_ONCE)
 
-    async def __call__(self, case: Case, answer: str) -> tuple[float, str]:
+    async def mark(self, session: Session, case: Case, output: Output) -> Score:
+        return output.score(*await self.check(case, output.text or ""))
+
+    async def check(self, case: Case, answer: str) -> tuple[float, str]:
         """1 for a pass or 0, and why. A function may also give a score in between."""
         if faults := [*self._text_faults(case, answer), *self._json_faults(answer)]:
             return 0.0, " ".join(faults)
@@ -105,9 +113,9 @@ class RuleCheck:
             try:
                 fault = next(self._schema.iter_errors(value), None)
             except Exception as error:  # A reference that leads nowhere shows only when it is followed.
-                raise CallError(f"The json_schema could not be applied: {str(error)[:200]}") from None
+                raise CallError(f"The json_schema could not be applied: {redact(str(error))[:200]}") from None
             if fault:
-                yield f"It breaks the schema at {fault.json_path}: {fault.message[:200]}."
+                yield f"It breaks the schema at {fault.json_path}: {redact(fault.message)[:200]}."
 
 
 def _filled(templates: list[Template], case: Case, quote: Any = str) -> Iterator[list[str]]:

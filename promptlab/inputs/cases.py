@@ -51,7 +51,7 @@ def load_cases(
         fields["context"] = _contexts(table, roles["context"])
     for name in table.columns:
         # A column that has a role's name without the role steps aside, so that it is not read as one.
-        if roles.get(name) != name:
+        if name not in ROLES or roles.get(name) != name:
             fields[f"original_{name}" if name in ROLES else name] = table[name].tolist()
     cases = Frame(build_frame(fields, table.index, table.attrs["source"], table.attrs["unit"]))
     cases.attrs = table.attrs | {"roles": roles}

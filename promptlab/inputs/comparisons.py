@@ -20,6 +20,9 @@ _LABEL_EXTRAS = ("baseline_hash", "candidate_hash", "random", "version")
 # How spreadsheets, R, pandas and SQL write a null into a text file.
 _NO_SCORE = frozenset({"", "null", "none", "nan", "na", "n/a", "#n/a"})
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": None}
+ROWS_FORMAT = "promptlab-comparisons/2"
+_SAMPLINGS = {"": "fixed", "fixed": "fixed", "stopped": "stopped", "exhausted": "exhausted"}
+_FORMATS = {"promptlab-comparisons/1", ROWS_FORMAT}
 
 
 def load_comparisons(source: Source) -> pd.DataFrame:
@@ -31,18 +34,43 @@ def load_comparisons(source: Source) -> pd.DataFrame:
     _check_spelling(rows, ["model_a", "model_b"])
     _check_spelling(rows, ["dimension"])
     rows["score"] = _scores(rows)
-    return _leading(rows, ["id", "model_a", "model_b", "dimension", "score"])
+    return _leading(_with_own_columns(rows), ["id", "model_a", "model_b", "dimension", "score"])
+
+
+def _with_own_columns(rows: pd.DataFrame) -> pd.DataFrame:
+    """Our exports say how each dimension was graded. Another tool's "margin" may mean anything."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys(
+            ["identical", "candidate_failed", "required", "unconfirmed"], lambda cell: bool(_flag(cell))
+        ),
+        **dict.fromkeys(["a_pass", "b_pass", "margin", "min_pass_rate"], _score),
+        "sampling": lambda cell: _SAMPLINGS[as_name(cell).lower()],
+        "unit": as_name,
+    }
+    formats = set(map(str, rows["format"].tolist())) if "format" in rows else set()
+    if newer := {name for name in formats if name.startswith("promptlab")} - _FORMATS:
+        raise PromptlabError(f"{rows.attrs['source']} has the format {listing(newer)}. Upgrade promptlab.")
+    # A result's own frame has these two, and carries no format.
+    if not formats & _FORMATS and not {"candidate_failed", "sampling"} <= set(rows.columns):
+        return rows.drop(columns=[*readers, "a_hash", "b_hash", "judge", "dropped"], errors="ignore")
+    for name in rows.columns.intersection(list(readers)):
+        rows[name] = _converted(rows, name, readers[name], "Export the rows again")
+    return rows
 
 
 def load_labels(source: Source) -> pd.DataFrame:
     """Read rows of `id`, `dimension` and `winner`, with None for the optional fields that a row lacks."""
     rows = _read(source, _LABEL, ["dimension", *_LABEL_EXTRAS])
+    if column := find_column(rows, "round"):
+        rows = rows.rename(columns={column: "round"})
     _clean_names(rows, _LABEL)
     for name in _LABEL_EXTRAS:
         convert: Callable[[Any], Any] = (
             _flag if name == "random" else lambda cell: None if cell == "" else cell
         )
-        rows[name] = pd.Series(_converted(rows, name, convert, "true or false"), rows.index, dtype=object)
+        rows[name] = pd.Series(
+            _converted(rows, name, convert, "Write true or false"), rows.index, dtype=object
+        )
     return _leading(rows, ["id", "dimension", "winner", *_LABEL_EXTRAS])
 
 
@@ -99,7 +127,7 @@ def _converted(rows: pd.DataFrame, column: str, convert: Callable[[Any], Any], w
             values.append(convert(cell))
         except (ValueError, KeyError, OverflowError) as error:
             raise PromptlabError(
-                f'{place(rows, index)}: "{column}" is "{as_text(cell)[:60]}". Write {wanted}.'
+                f'{place(rows, index)}: "{column}" is "{as_text(cell)[:60]}". {wanted}.'
             ) from error
     return values
 
@@ -115,7 +143,7 @@ def _scores(rows: pd.DataFrame) -> NDArray[np.float64]:
             scores = cells.astype(np.float64)
             if not ((scores < 0) | (scores > 1)).any():
                 return scores
-    wanted = "a number from 0 (model_b won) to 1 (model_a won), 0.5 for a tie, or null for no verdict"
+    wanted = "Write a number from 0 (model_b won) to 1 (model_a won), 0.5 for a tie, or null for no verdict"
     return np.array(_converted(rows, "score", _score, wanted), dtype=np.float64)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_serializer, model_validator
 
 from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
-from promptlab.inputs.settings import Limit, function_name
+from promptlab.inputs.settings import Limit, Share, function_name
 
 GraderName = Literal["rule", "reference", "pairwise", "judge"]
 
@@ -67,6 +67,7 @@ class Dimension(Settings):
     rule: Rule | None = None
     margin: Annotated[float, NUMBER, Field(gt=0, lt=0.5)] | None = None
     required: bool = False
+    min_pass_rate: Share | None = None
     why: str = ""
     """Why it was suggested."""
 
@@ -85,6 +86,8 @@ class Dimension(Settings):
             raise BadKey("description", "say in a sentence what a good answer does; the judge grades by it.")
         if self.required and self.rule is None and self.grader != "judge":
             raise BadKey("required", "only a pass-or-fail grader can be required. Use `rule` or `judge`.")
+        if self.min_pass_rate is not None and self.grader == "pairwise":
+            raise BadKey("min_pass_rate", "the pairwise grader passes and fails nothing. Use `judge`.")
         return self
 
     @property

@@ -33,7 +33,7 @@ def edit(path: StrPath, **changes: Any) -> Experiment:
 def set_prompt(path: StrPath, side: str, text: str) -> Experiment:
     """Put a side's new prompt where that side keeps it: in its own file, or in the experiment."""
     experiment = Experiment.load(path)
-    if side not in (sides := [BASELINE, *experiment.rivals]):
+    if side not in (sides := [BASELINE, *experiment.contenders]):
         raise PromptlabError(f'{experiment.name} has no side "{side}". {did_you_mean(side, sides)}')
     files = {name: (experiment.folder / s.file).resolve() for name, s in experiment.sources.items() if s.file}
     # A file that two sides share must not change under the other one.

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from promptlab.errors import PromptlabError
+from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.schema import NUMBER, BadKey, Versioned
@@ -114,13 +114,24 @@ class Experiment(Versioned):
         return self._path.name if self._path else "experiment"
 
     @property
-    def rivals(self) -> dict[str, Source]:
+    def contenders(self) -> dict[str, Source]:
         """The candidates by name, whichever key gave them."""
         return {CANDIDATE: self.candidate} if self.candidate else self.candidates
 
+    def contender(self, name: str | None = None) -> str:
+        """The named candidate, or the only one."""
+        names = list(self.contenders)
+        if name is None and len(names) > 1:
+            raise PromptlabError(
+                f"{self.name} has several candidates, and this needs one. {did_you_mean('', names)}"
+            )
+        if name is not None and name not in names:
+            raise PromptlabError(f'{self.name} has no candidate "{name}". {did_you_mean(name, names)}')
+        return name or names[0]
+
     @property
     def sources(self) -> dict[str, Source]:
-        return ({BASELINE: self.baseline} if self.baseline else {}) | self.rivals
+        return ({BASELINE: self.baseline} if self.baseline else {}) | self.contenders
 
     @property
     def judge_model(self) -> Model:

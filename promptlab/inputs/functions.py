@@ -1,15 +1,19 @@
 """The user's own functions: finding them by name, and passing them what they ask for."""
 
+import hashlib
 import importlib
 import inspect
+import os
 import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 
@@ -20,7 +24,10 @@ from promptlab.redaction import redact_error
 
 _WHOLE_CASE = ("case", "row")
 _NOT_AN_ANSWER = (*_WHOLE_CASE, "input", "question", "reference", "expected", "context")
-_imported: set[str] = set()
+_OURS = Path(__file__).parent.parent
+_folders: dict[Path, dict[str, str]] = {}
+"""Each folder that code has run from, and that code as it was last loaded."""
+_first_run_with: WeakKeyDictionary[Callable[..., Any], dict[str, str]] = WeakKeyDictionary()
 _importing = threading.Lock()
 
 
@@ -30,10 +37,20 @@ class Importer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._modules: dict[str, Any] = {}
+        self._code: dict[str, str] = {}
+        self._used = False
+
+    def code(self) -> dict[str, str]:
+        """The user's source files that are loaded so far, each with its hash when it was first seen."""
+        if self._used:
+            self._code = _loaded_code(self._folder) | self._code
+            _folders[self._folder] = self._code
+        return dict(self._code)
 
     def find(self, target: Any, owner: str) -> Callable[..., Any]:
+        self._used = True
         if callable(target):
-            return target  # type: ignore[no-any-return]
+            return self._current(target, owner)
         module, _, name = str(target).partition(":")
         if not module or not name:
             raise PromptlabError(f'{owner}: write the function as "module:name", such as "app:answer".')
@@ -56,29 +73,109 @@ class Importer:
             raise PromptlabError(f'{owner}: "{target}" is not a function. Name one that returns the result.')
         return found  # type: ignore[no-any-return]
 
+    def _current(self, function: Callable[..., Any], owner: str) -> Callable[..., Any]:
+        """A function given as an object keeps the state that a notebook gave it, until its code is edited."""
+        if _has_a_name(function, self._folder):
+            code = _loaded_code(self._folder) | _first_run_with.get(function, {})
+            _first_run_with[function] = code
+            if code_changed(self._folder, code):
+                return self.find(f"{function.__module__}:{function.__qualname__}", owner)
+        elif code_changed(self._folder, _folders.get(self._folder, {})):
+            self._reload(owner)
+        self.code()
+        return function
+
+    def _reload(self, owner: str) -> None:
+        """A cell's function holds the modules themselves. They are listed with helpers before their users."""
+        for name, path in list(_own_modules(self._folder)):
+            if (self._folder / path).is_file():
+                _remove_bytecode(sys.modules[name])
+                try:
+                    importlib.reload(sys.modules[name])
+                except (Exception, SystemExit) as error:
+                    raise PromptlabError(
+                        f"{owner}: cannot load {path} again ({describe_crash(error)}). Correct it."
+                    ) from error
+
     def _import(self, module: str) -> Any:
         with _importing:
+            _folders.setdefault(self._folder, {})
             if not self._modules:
-                for name in _imported:
-                    sys.modules.pop(name, None)
-                _imported.clear()
-            if module not in _imported and (self._folder / f"{module}.py").is_file():
+                # Another experiment's folder may have had modules of the same names.
+                for name in {name for folder in list(_folders) for name, _ in _own_modules(folder)}:
+                    _remove_bytecode(sys.modules.pop(name))
+            if (self._folder / f"{module}.py").is_file() and module not in dict(_own_modules(self._folder)):
                 sys.modules.pop(module, None)
             # It stays on the path, since a function may import its neighbours only when it is called.
             sys.path[:] = [str(self._folder), *(p for p in sys.path if p != str(self._folder))]
             importlib.invalidate_caches()
-            before, no_bytecode = set(sys.modules), sys.dont_write_bytecode
-            # Bytecode is matched by the second, so it would hide a quick edit.
+            no_bytecode = sys.dont_write_bytecode
             sys.dont_write_bytecode = True
             try:
                 return importlib.import_module(module)
             finally:
                 sys.dont_write_bytecode = no_bytecode
-                _imported.update(name for name in set(sys.modules) - before if self._is_beside(name))
+                self.code()
 
-    def _is_beside(self, name: str) -> bool:
-        top = self._folder / name.partition(".")[0]
-        return top.name != "promptlab" and (top.is_dir() or top.with_suffix(".py").is_file())
+
+def code_changed(folder: Path, code: Mapping[str, str]) -> bool:
+    """Whether a file that ``Importer.code`` listed has since been edited or removed."""
+    return any(_hash(folder / path) != known for path, known in code.items())
+
+
+def _loaded_code(folder: Path) -> dict[str, str]:
+    return {path.as_posix(): _hash(folder / path) for _, path in _own_modules(folder) if path.suffix == ".py"}
+
+
+def _hash(path: Path) -> str:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    except OSError:
+        return ""
+
+
+def _has_a_name(function: Callable[..., Any], folder: Path) -> bool:
+    """Whether it can be found again as "module:name" in one of the user's files."""
+    if not inspect.isfunction(function) or function.__globals__.get(function.__qualname__) is not function:
+        return False
+    file, root = Path(function.__globals__.get("__file__", "")).resolve(), folder.resolve()
+    return function.__module__ != "__main__" and file.is_relative_to(root) and _is_source(file, root)
+
+
+def _remove_bytecode(module: object) -> None:
+    """It is matched by the second, so it would hide a quick edit."""
+    if bytecode := getattr(module, "__cached__", None):
+        with suppress(OSError):
+            Path(bytecode).unlink()
+
+
+def _own_modules(folder: Path) -> Iterator[tuple[str, Path]]:
+    """The user's modules from within the folder, whoever imported them, and their paths from it."""
+    roots = {f"{root}{os.sep}" for root in (os.path.normpath(folder.absolute()), folder.resolve())}
+    for name, module in sys.modules.copy().items():
+        # Asking a lazy module for an attribute would load it.
+        attributes = object.__getattribute__(module, "__dict__") if inspect.ismodule(module) else {}
+        # A package with no __init__.py has only its folder, and would hand out its old modules.
+        place = attributes.get("__file__")
+        if place is None:
+            with suppress(KeyError, TypeError):
+                place = next(iter(attributes["__path__"]), None)
+        if not isinstance(place, str) or name in ("__main__", "__mp_main__"):
+            continue
+        place = os.path.normpath(place)
+        root = next((root for root in roots if place.startswith(root)), None)
+        if root and _is_source(Path(place), Path(root)):
+            yield name, Path(place).relative_to(root)
+
+
+def _is_source(path: Path, folder: Path) -> bool:
+    """An environment can lie in the experiment's folder, and its libraries must not be loaded twice."""
+    parts = path.relative_to(folder).parts
+    if any(part in ("site-packages", "dist-packages") or part.startswith(".") for part in parts):
+        return False
+    if path.is_relative_to(_OURS) or path.is_relative_to(sysconfig.get_path("stdlib")):
+        return False
+    return path.suffix == ".py" or path.is_dir()
 
 
 class Binding:
@@ -118,6 +215,13 @@ class Binding:
                     f'{owner}: no column fills the parameter "{parameter.name}". Give it a default, '
                     f'or name it "case" or one of {listing(cases.columns)}.'
                 )
+        given = list(self._named.values())
+        if not checks:
+            given.insert(0, self._first or "input")
+        if "*" in given:
+            given = [column for column in cases.columns if column != "id"]
+        self.columns: list[str] = list(dict.fromkeys(given))
+        """The columns of a case that the function is given."""
 
     @staticmethod
     def _source(name: str, cases: pd.DataFrame) -> str | None:
@@ -139,11 +243,10 @@ class Binding:
 
 def describe_crash(error: BaseException) -> str:
     """The error, and the last line of the user's own code that it passed through."""
-    ours = str(Path(__file__).parent.parent)
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((ours, *map(sysconfig.get_path, ("stdlib", "purelib"))))
+        if not frame.filename.startswith((str(_OURS), *map(sysconfig.get_path, ("stdlib", "purelib"))))
     ]
     where = f" ({Path(frames[-1].filename).name} line {frames[-1].lineno})" if frames else ""
     # Cut only after redacting, since half of a key is not recognised.

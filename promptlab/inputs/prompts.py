@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from promptlab.errors import PromptlabError, listing
 from promptlab.inputs.cases import input_text
-from promptlab.inputs.cells import as_text
+from promptlab.inputs.cells import as_name, as_text
 from promptlab.inputs.tables import find_column, place
 
 Messages = list[dict[str, Any]]
@@ -24,6 +24,9 @@ class Case:
 
     row: Mapping[str, Any]
     question: str
+    unit: str = ""
+    """Cases that share it count once."""
+    expects_empty: bool = False
 
     @property
     def id(self) -> str:
@@ -38,14 +41,40 @@ class Case:
         return self.row.get("context") or ""
 
 
-def case_list(cases: pd.DataFrame, placed: Iterable[str] = ()) -> list[Case]:
-    """Cases with no input of their own are shown by the columns that the prompts place."""
+def case_list(
+    cases: pd.DataFrame, placed: Iterable[str] = (), expected: Iterable["Template"] = ()
+) -> list[Case]:
+    """Cases with no input of their own are shown by the columns that the prompts place.
+
+    An empty answer is right where the reference, or one of the ``expected`` texts, is empty.
+    """
     columns = [column for name in placed if (column := find_column(cases, name)) not in (None, "context")]
-    rows = [dict(zip(cases.columns, values, strict=True)) for values in cases.to_numpy(object)]
-    return [
-        Case(row, input_text(row["input"]) or "\n".join(f"{c}: {as_text(row[c])}" for c in columns))
-        for row in rows
-    ]
+    referenced = "reference" in cases and cases["reference"].notna().any()
+    found = []
+    for values in cases.to_numpy(object):
+        row = dict(zip(cases.columns, values, strict=True))
+        question = input_text(row["input"]) or "\n".join(f"{c}: {as_text(row[c])}" for c in columns)
+        empty = (referenced and not row["references"]) or any(not text.fill(row).strip() for text in expected)
+        found.append(Case(row, question, row["id"], bool(empty)))
+    return found
+
+
+def in_units(cases: list[Case], used: Iterable[str], group: str | None) -> list[Case]:
+    """Put related cases in one unit: those of one ``group``, and those that ask the same.
+
+    ``used`` names the columns that the answers depend on. Where one case is in several groups, as a
+    "thanks" is in many conversations, its copies join one of them, which leaves the groups apart.
+    """
+    columns = sorted(set(used))
+    keys = []
+    units: dict[tuple[str, ...], str] = {}
+    for case in cases:
+        texts = [case.question, case.context, *case.references, *(as_text(case.row[c]) for c in columns)]
+        keys.append(key := tuple(" ".join(text.split()) for text in texts))
+        name = as_name(case.row[group]) if group else ""
+        unit = f"{group} {name}" if name else case.id
+        units[key] = min(unit, units.get(key, unit))
+    return [replace(case, unit=units[key]) for case, key in zip(cases, keys, strict=True)]
 
 
 def placeholders(text: str) -> list[str]:

@@ -28,6 +28,8 @@ _NAMES = {
         "上下文",
     ],
 }
+# A column that is merely called "group" is more often a topic, so this role is not among the others.
+_GROUPS = ["conversation_id", "session_id", "thread_id", "chat_id", "dialogue_id"]
 # Some tools keep the reference under these names, and others the answer under test.
 _AMBIGUOUS = ["answer", "answers", "output"]
 _LANGSMITH = re.compile(r"(input|output)s?[\s_.]+(?!tokens?$)(.+)", re.IGNORECASE)
@@ -76,7 +78,9 @@ def assign_roles(
             f'{source}: "{unsure[0]}" could be the reference or an answer under test. If it is the '
             f'reference, set `columns: {{reference: {unsure[0]}}}`; if not, `columns: {{reference: ""}}`.'
         )
-    return {role: roles[role] for role in _NAMES if role in roles}
+    if "group" not in columns and (groups := _matching(_GROUPS, free)):
+        roles["group"] = groups[0]
+    return {role: roles[role] for role in [*_NAMES, "group"] if role in roles}
 
 
 def roles_text(roles: Mapping[str, str]) -> str:
@@ -90,9 +94,9 @@ def named_like(role: str, column: str) -> bool:
 def _chosen(table: pd.DataFrame, columns: Mapping[str, str | None]) -> dict[str, str]:
     roles = {}
     for role, name in columns.items():
-        if role not in _NAMES:
+        if role not in (known := [*_NAMES, "group"]):
             raise PromptlabError(
-                f'columns: "{role}" is not a role; the form is `role: column`. {did_you_mean(role, _NAMES)}'
+                f'columns: "{role}" is not a role; the form is `role: column`. {did_you_mean(role, known)}'
             )
         if not name:
             continue

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic._internal._model_construction import ModelMetaclass
 from pydantic_core import ErrorDetails
 
 from promptlab.errors import PromptlabError, did_you_mean
@@ -25,18 +24,7 @@ def _plain_number(value: Any) -> Any:
 NUMBER = BeforeValidator(_plain_number)
 
 
-class _Checked(ModelMetaclass):
-    # Only a direct call passes here, so errors in nested settings keep their whole path.
-    def __call__(cls, *args: Any, **fields: Any) -> Any:
-        if args:
-            raise PromptlabError(f"{cls.__name__} takes named keys. Read a file with Experiment.load(path).")
-        try:
-            return super().__call__(**fields)
-        except ValidationError as error:
-            raise explain(error, cls.__name__, fields) from None
-
-
-class Settings(BaseModel, metaclass=_Checked):
+class Settings(BaseModel):
     """Immutable, with no unknown keys."""
 
     model_config = ConfigDict(
@@ -47,6 +35,18 @@ class Settings(BaseModel, metaclass=_Checked):
         arbitrary_types_allowed=True,
         defer_build=True,
     )
+
+    def __init__(self, /, *args: Any, **fields: Any) -> None:
+        name = type(self).__name__
+        if args:
+            raise PromptlabError(f"{name} takes named keys. Read a file with Experiment.load(path).")
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise explain(error, name, fields) from None
+
+    # Only a direct call passes through it, so errors in nested settings keep their whole path.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @model_validator(mode="before")
     @classmethod

@@ -14,6 +14,9 @@ from promptlab.errors import did_you_mean
 from promptlab.inputs.schema import NUMBER, BadKey, Settings
 from promptlab.inputs.text import read_text
 
+HOSTED_JUDGE = "judge: {name: openai/gpt-4o-2024-08-06}"
+"""The example that messages give."""
+
 Share = Annotated[float, NUMBER, Field(ge=0, le=1)]
 Amount = Annotated[float, NUMBER, Field(ge=0)]
 Limit = Annotated[int, NUMBER, Field(ge=0)]
@@ -194,3 +197,4 @@ class Thresholds(Settings):
     max_ks: Share = 0.15
     max_std_increase: Share = 0.10
     max_flagged: Limit | None = None
+    chance: Annotated[float, NUMBER, Field(ge=0.001, le=1)] = 0.01

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterator
 
-from promptlab.inputs.changes import Change
-from promptlab.inputs.dimensions import Dimension, GraderName, Rule
+from promptlab.inputs.dimensions import Dimension, GraderName
+from promptlab.suggest.changes import PromptDiff
 
 FEWEST, MOST = 3, 5
 
@@ -61,6 +61,8 @@ def recommended_grader(dimension: Dimension, columns: Collection[str]) -> Grader
         return "rule"
     if "reference" in columns and _FACTUAL.search(dimension.wording):
         return "reference"
+    if dimension.min_pass_rate is not None:
+        return "judge"
     return _TEMPLATES.get(dimension.id, ("", None))[1] or "pairwise"
 
 
@@ -72,7 +74,7 @@ def with_grader(dimension: Dimension, columns: Collection[str]) -> Dimension:
     return dimension.model_copy(update={"grader": dimension.grader or recommended_grader(dimension, columns)})
 
 
-def ranked_dimensions(change: Change, columns: Collection[str]) -> list[Dimension]:
+def ranked_dimensions(change: PromptDiff, columns: Collection[str]) -> list[Dimension]:
     """Every dimension that applies, the most useful first."""
     ranked: dict[str, Dimension] = {}
     for name, why in _reasons(change, columns):
@@ -80,15 +82,15 @@ def ranked_dimensions(change: Change, columns: Collection[str]) -> list[Dimensio
             name = "no_hallucination"
         description, rule = _TEMPLATES[name][0], None
         if name == "conciseness" and change.word_limit:
-            description, rule = word_limit_text(change.word_limit), Rule(max_words=change.word_limit)
+            description, rule = word_limit_text(change.word_limit), {"max_words": change.word_limit}
         elif name == "output_format" and change.asks_for_json:
-            description, rule = "Is valid JSON.", Rule(json=True)
-        dimension = Dimension(id=name, description=description, rule=rule, why=why)
+            description, rule = "Is valid JSON.", {"json": True}
+        dimension = Dimension.parse({"id": name, "description": description, "rule": rule, "why": why}, name)
         ranked.setdefault(name, with_grader(dimension, columns))
     return list(ranked.values())
 
 
-def _reasons(change: Change, columns: Collection[str]) -> Iterator[tuple[str, str]]:
+def _reasons(change: PromptDiff, columns: Collection[str]) -> Iterator[tuple[str, str]]:
     kinds = [
         k for k in _BY_KIND if k == change.asks_for or (k in change.kinds and k not in ("shorter", "longer"))
     ]

@@ -108,4 +108,4 @@ class Budget:
 
 
 def _kind(request: Request) -> tuple[str, bool]:
-    return request.model.name, bool(request.defaults)
+    return request.model.name, request.judging

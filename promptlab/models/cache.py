@@ -14,7 +14,9 @@ from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_r
 
 from promptlab.errors import PromptlabError
 from promptlab.files import writing
-from promptlab.models.request import Check, InvalidReply, Reply, Request
+from promptlab.models.request import Reply, Request
+from promptlab.models.responses import without_stored_reasoning
+from promptlab.redaction import MASK, conceal, redact_data, reveal
 
 # Append only: the position of a step is the format version that it upgrades from.
 MIGRATIONS = [
@@ -22,7 +24,9 @@ MIGRATIONS = [
         "CREATE TABLE replies (key TEXT PRIMARY KEY, salt TEXT, reply TEXT NOT NULL)",
         "CREATE INDEX salted ON replies (salt) WHERE salt IS NOT NULL",
         "CREATE TABLE unfinished (run TEXT PRIMARY KEY, salt TEXT NOT NULL, started REAL NOT NULL)",
-    ]
+    ],
+    # Replies gain their message and time, and secrets become markers. Earlier rows are mended when read.
+    [],
 ]
 RESUME_WITHIN = 6 * 3600
 
@@ -66,16 +70,20 @@ class Cache:
                 for statement in [*statements, f"PRAGMA user_version = {step}"]:
                     self._db.execute(statement)
 
-    def get(self, request: Request, check: Check | None = None) -> Reply | None:
+    def get(self, request: Request) -> Reply | None:
+        """The reply as the model gave it, or None if that is not known."""
         with self._explained():
             row = self._db.execute("SELECT reply FROM replies WHERE key = ?", (request.key,)).fetchone()
-            reply = row and Reply(**orjson.loads(row[0]) | {"cached": True})
-        try:
-            if reply and check:
-                check(reply.text)
-        except InvalidReply:
-            return None  # Another version of promptlab may have stored what this one does not accept.
-        return reply or None
+            stored = reveal(row[0]) if row else None
+            if stored is None:
+                return None
+            reply = Reply.from_json(stored)
+        if reply.time:
+            return reply
+        # Version 1 masked secrets for good. In a judge's reason that does no harm.
+        reply = without_stored_reasoning(reply)
+        masked = MASK in reply.text and not request.judging
+        return None if masked or reply.unanswered else reply
 
     def reserve_space(self) -> None:
         """Hold back some disk, so that replies in flight when it fills up can still be stored."""
@@ -85,7 +93,7 @@ class Cache:
                 self._spare.write(bytes(_SPARE_BYTES))
 
     def put(self, request: Request, reply: Reply) -> None:
-        self._unsaved[request.key] = (request.salt or None, orjson.dumps(reply).decode())
+        self._unsaved[request.key] = (request.salt or None, conceal(reply.to_json()))
         with self._explained():
             try:
                 self._flush()
@@ -120,7 +128,7 @@ class Cache:
     def log_invalid(self, request: Request, text: str, problem: str) -> None:
         entry = {"time": time.time(), "model": request.model.name, "problem": problem, "reply": text}
         with suppress(OSError), self.path.with_name("invalid-replies.jsonl").open("ab") as log:
-            log.write(orjson.dumps(entry) + b"\n")
+            log.write(orjson.dumps(redact_data(entry)) + b"\n")
 
     def close(self) -> None:
         if self._spare:

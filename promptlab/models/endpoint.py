@@ -6,8 +6,8 @@ from dataclasses import replace
 from math import inf
 
 from promptlab.inputs.settings import Model
-from promptlab.models.limiter import MAX_CONCURRENCY, Limiter, Slot
-from promptlab.models.request import ON_OWN_MACHINE, CallError, Reply, Request, endpoint, provider
+from promptlab.models.limiter import Limiter, Slot
+from promptlab.models.request import ON_OWN_MACHINE, CallError, Reply, Request, Sender, endpoint, provider
 from promptlab.models.responses import LONGEST_WAIT
 
 _STRIKES = 32
@@ -17,7 +17,7 @@ _RATE_WINDOW = 65.0
 class Endpoint:
     """Its limiter, the defaults that it refuses, and whether it is down."""
 
-    def __init__(self, roles: Sequence[Model], processes: int) -> None:
+    def __init__(self, roles: Sequence[Model], sender: Sender) -> None:
         """``roles`` are the settings under which it is used; the tightest of their caps apply."""
 
         def tightest(setting: str) -> int | None:
@@ -25,11 +25,11 @@ class Endpoint:
 
         model = roles[0]
         self.limiter = Limiter(
-            cap=tightest("concurrency") or MAX_CONCURRENCY * (64 if model.local else processes),
+            cap=tightest("concurrency") or sender.capacity,
             rpm=tightest("rpm"),
             tpm=tightest("tpm"),
             may_queue=bool(endpoint(model)) or provider(model) in ON_OWN_MACHINE,
-            adaptive=not model.local,
+            adaptive=sender.remote,
         )
         self._refused: set[str] = set()
         self._last_success = -inf

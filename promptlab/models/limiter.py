@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil, inf
 
-MAX_CONCURRENCY = 256
-
 _GROWTH, _CAREFUL_GROWTH = 8.0, 1.25
 _DEFAULT_PAUSE, _LONGEST_PAUSE = 0.25, 20.0
 

@@ -16,22 +16,28 @@ _waiting: list[tuple[Request, "asyncio.Future[Reply]"]] = []
 _workers: set["asyncio.Task[None]"] = set()
 
 
-def prepare(model: Model) -> None:
-    if unknown := model.settings.keys() - writer.SETTINGS:
-        raise PromptlabError(
-            f"The local model cannot use {listing(unknown)}. It takes {listing(sorted(writer.SETTINGS))}."
-        )
-    import_extra("torch", "local")
-    import_extra("transformers", "local")
+class LocalSender:
+    # There is no server to overload, and full batches are the quickest.
+    remote, capacity = False, 16_384
 
+    def prepare(self, model: Model) -> None:
+        if unknown := model.settings.keys() - writer.SETTINGS:
+            raise PromptlabError(
+                f"The local model cannot use {listing(unknown)}. It takes {listing(sorted(writer.SETTINGS))}."
+            )
+        import_extra("torch", "local")
+        import_extra("transformers", "local")
 
-async def send(request: Request) -> Reply:
-    reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-    _waiting.append((request, reply))
-    if all(worker.done() for worker in _workers):
-        _workers.clear()
-        _workers.add(asyncio.create_task(_work()))
-    return await reply
+    async def send(self, request: Request) -> Reply:
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        _waiting.append((request, reply))
+        if all(worker.done() for worker in _workers):
+            _workers.clear()
+            _workers.add(asyncio.create_task(_work()))
+        return await reply
+
+    def close(self) -> None:
+        """The models stay loaded for the next run."""
 
 
 async def _work() -> None:

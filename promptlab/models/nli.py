@@ -7,6 +7,7 @@ from typing import Any
 
 from promptlab.errors import PromptlabError, import_extra
 from promptlab.models import hub
+from promptlab.redaction import redact
 
 NAME = "cross-encoder/nli-deberta-v3-small"
 
@@ -46,8 +47,9 @@ def _encode(tokenizer: Any, pair: tuple[str, str]) -> Any:
     premise, hypothesis = (text.encode(errors="replace").decode() for text in pair)
     encoded = tokenizer(premise, hypothesis, truncation=False, verbose=False)
     if (length := len(encoded["input_ids"])) > _MAX_TOKENS:
+        start = redact(max(premise, hypothesis, key=len))[:40]
         raise PromptlabError(
-            f'The text that starts "{max(premise, hypothesis, key=len)[:40]}" makes a pair of {length} '
+            f'The text that starts "{start}" makes a pair of {length} '
             f"tokens, and the local judge reads {_MAX_TOKENS} at once. Shorten it or use another judge."
         )
     return encoded

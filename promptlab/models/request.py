@@ -1,10 +1,11 @@
 """What is asked of a model, what comes back, and the ways that can fail."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, Self
+
+import orjson
 
 from promptlab.files import digest
 from promptlab.inputs.prompts import Messages
@@ -30,6 +31,9 @@ class Request:
     """For the local entailment model, in place of messages."""
     keyed_by: Messages | None = None
     """Stands in for the messages in the cache key, where a part of them has no bearing on the result."""
+    judging: bool = False
+    quoted: tuple[str, ...] = ()
+    """The answers under judgment. A verdict that is copied from one of them is not the judge's."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -71,7 +75,7 @@ class Request:
     @property
     def output_tokens(self) -> int:
         """An estimate. A verdict is a sentence or two and an answer a few paragraphs."""
-        typical = _TYPICAL_REPLY // 3 if self.defaults else _TYPICAL_REPLY
+        typical = _TYPICAL_REPLY // 3 if self.judging else _TYPICAL_REPLY
         return min(self.output_limit or typical, typical)
 
 
@@ -90,6 +94,24 @@ class Reply:
     dropped: str = ""
     """Our own settings that the model refused, separated by commas."""
     cached: bool = False
+    message: dict[str, Any] | None = None
+    """The assistant's whole message, with its reasoning and its tool calls' ids, as it can be sent back."""
+    time: float = 0.0
+    """When it was fetched, in seconds since the epoch. The first version of the cache kept neither."""
+    parsed: Any = None
+    """An instance of the model that ``Session.ask`` was given as ``reply``."""
+
+    @property
+    def unanswered(self) -> bool:
+        """It ended before the answer began, which is not the same as choosing to say nothing."""
+        return self.truncated and not self.text.strip()
+
+    def to_json(self) -> str:
+        return orjson.dumps(self, default=str).decode()
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**orjson.loads(text))
 
 
 Kind = Literal["transient", "timeout", "rate_limit", "refused_default", "permanent"]
@@ -112,8 +134,20 @@ class InvalidReply(ValueError):
     """A judge's reply that does not hold the verdict that was asked for."""
 
 
-Check = Callable[[str], object]
-"""Raises InvalidReply for a text that is no use."""
+class Sender(Protocol):
+    """Where a request is carried out: at a provider, through Dask workers, or on the keyless models."""
+
+    remote: bool
+    """A remote call may be billed, and its server's limits have to be found out."""
+    capacity: int
+    """The most calls at once."""
+
+    def prepare(self, model: Model) -> None:
+        """Check the model's settings before anything is paid for."""
+
+    async def send(self, request: Request) -> Reply: ...
+
+    def close(self) -> None: ...
 
 
 def provider(model: Model) -> str:

@@ -5,13 +5,14 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from promptlab.errors import PromptlabError
 from promptlab.inputs.cells import as_text
 from promptlab.models.request import CallError, Reply, Request
-from promptlab.redaction import redact_error
+from promptlab.redaction import encodable, map_strings, redact_error
 
 LONGEST_WAIT = 600
 
@@ -44,6 +45,14 @@ _ASIDE_KEYS = (
     ),
     *("model", "usage", "stop_reason", "stop_sequence", "status"),
 )
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
+_REASONING_BLOCKS = re.compile(r"(\s*<(think|thinking|reasoning)>.*?</\2>)+\s*", re.DOTALL)
+# A sentence can begin with the tag's name, as in "<think> is a tag".
+_UNCLOSED_BLOCK = re.compile(r"\s*<(think|thinking|reasoning)>(?! (is|tags?|blocks?|and|opens|marks)\b)")
+_ENDS_MID_SENTENCE = re.compile(r"""([\w,:] +|[`"'“‘(\[])\Z""")
+_FLATTENED = re.compile(
+    r'\{"content": ".*</(think|thinking|reasoning)>.*"tool_calls": |\[\{.*"type": "thinking"'
+)
 _CUT_OFF = {"length", "max_tokens", "model_length", "model_context_window_exceeded"}
 _BROKE_OFF = {"error", "abort", "aborted", "cancelled", "network_error", "insufficient_system_resource"}
 
@@ -59,13 +68,21 @@ def read_completion(body: Any, request: Request) -> Reply:
             str(r).lower() for r in (choice.get("finish_reason"), choice.get("native_finish_reason"), native)
         }
         refusal = message.get("refusal") or extras.get("refusal")
+        text = answer_text({key: message.get(key) for key in _ANSWER_KEYS}) or encodable(refusal or "")
+        if message.get("reasoning_content"):
+            # Whoever took the reasoning out left the blank line that followed it.
+            text = text.lstrip()
+        never_began = message.get("content") is None and not choice.get("finish_reason")
+        still_reasoning = _reasoning_is_open(message.get("content"))
+        whole = {key: value for key, value in message.items() if value is not None}
         reply = Reply(
-            answer_text({key: message.get(key) for key in _ANSWER_KEYS}) or refusal or "",
+            text,
             body.get("model") or None,
             int(usage.get("prompt_tokens") or 0) or None,
             int(usage.get("completion_tokens") or 0) if usage.get("prompt_tokens") else None,
             int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
-            truncated=bool(finish & _CUT_OFF),
+            truncated=bool(finish & _CUT_OFF) or (not text and (never_began or still_reasoning)),
+            message=map_strings({"role": "assistant", "content": None} | whole, encodable),
         )
     except (LookupError, TypeError, AttributeError, ValueError):
         shown = redact_error(str(body))[:200]
@@ -77,12 +94,27 @@ def read_completion(body: Any, request: Request) -> Reply:
     return reply
 
 
-def answer_text(value: Any) -> str:
-    """A chat message, or whatever a function returned, as the text that is graded.
+def without_stored_reasoning(reply: Reply) -> Reply:
+    """The first version of the cache kept the reasoning in the text, and flattened some messages to JSON."""
+    value = reply.text
+    if _FLATTENED.match(value):
+        with suppress(ValueError):
+            value = json.loads(value)
+    return replace(reply, text=answer_text(value), truncated=reply.truncated or _reasoning_is_open(value))
 
-    Tool calls lose their random ids, so that the same calls give the same text.
+
+def answer_text(value: Any) -> str:
+    """A chat message, a cell or whatever a function returned, as the text that is graded.
+
+    Reasoning is left out. Tool calls lose their random ids, so that the same calls give the same text.
     """
+    return encodable(_answer(value))
+
+
+def _answer(value: Any) -> str:
     value = [_as_data(item) for item in value] if isinstance(value, list) else _as_data(value)
+    if isinstance(value, str) or (_are_parts(value) and any(p["type"] in _REASONING_PARTS for p in value)):
+        return _content({"content": value})
     if isinstance(value, list) and value and all(isinstance(v, dict) and "function" in v for v in value):
         value = {"tool_calls": value}
     if not isinstance(value, Mapping) or not ("tool_calls" in value or {"role", "content"} <= value.keys()):
@@ -98,7 +130,8 @@ def answer_text(value: Any) -> str:
     }
     if not calls and not own and "role" in value:
         return _content(value)
-    text = {"content": _content(value)} if value.get("content") else {}
+    said = _content(value)
+    text = {"content": said} if said else {}
     made = {"tool_calls": [_tool_call(call) for call in calls]} if calls or "role" not in value else {}
     return as_text(own | text | made)
 
@@ -107,13 +140,39 @@ def _as_data(value: Any) -> Any:
     return value.model_dump() if hasattr(value, "model_dump") else value
 
 
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
 def _content(message: Mapping[str, Any]) -> str:
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        return "".join(part.get("text") or "" for part in content if part["type"] == "text") or as_text(
-            content
-        )
-    return as_text(content)
+    content: Any = message.get("content")
+    if _are_parts(content):
+        parts = [part for part in content if part["type"] not in _REASONING_PARTS]
+        text = "".join(part.get("text") or "" for part in parts if part["type"] == "text")
+        content = text or [part for part in parts if part["type"] != "text"] or ""
+    return _after_reasoning(content) if isinstance(content, str) else as_text(content)
+
+
+def _reasoning_is_open(content: Any) -> bool:
+    return (
+        isinstance(content, str)
+        and bool(_UNCLOSED_BLOCK.match(content))
+        and not _REASONING_BLOCKS.match(content)
+    )
+
+
+def _after_reasoning(text: str) -> str:
+    if blocks := _REASONING_BLOCKS.match(text):
+        text = text[blocks.end() :]
+    if _reasoning_is_open(text):
+        return ""
+    # Some chat templates write the opening tag themselves, so the reply has only the closing one.
+    before, tag, after = text.partition("</think>")
+    if blocks or not tag or "<think>" in before:
+        return text
+    in_code = before.lstrip().startswith(("{", '["', "[{")) or before.count("```") % 2 == 1
+    in_sentence = _ENDS_MID_SENTENCE.search(before) and not after.startswith("\n\n")
+    return text if in_code or in_sentence else after.lstrip()
 
 
 def _tool_call(call: Any) -> Any:

@@ -6,6 +6,7 @@ import copy
 import functools
 import logging
 import os
+import re
 import time
 import warnings
 from dataclasses import replace
@@ -29,6 +30,7 @@ _LITELLM_ONLY = (
 )
 # Given no key of their own, litellm sends these the user's OpenAI key.
 _OPENAI_LIKE = ("custom_openai", "openai_like", "aiohttp_openai", "text-completion-openai")
+_FINISH_REASON = re.compile(r"""finish_reason["']?\s*[:=]\s*["']\w""")
 
 
 @functools.cache
@@ -157,6 +159,7 @@ async def _through_sdk(request: Request) -> Any:
 async def _through_litellm(request: Request) -> Any:
     # Some providers' adapters edit these in place, which would change the cache keys of later calls.
     model, (messages, settings) = request.model, copy.deepcopy((request.messages, request.settings))
+    exchange: dict[str, Any] = {}
     response = await import_litellm().acompletion(
         model=model.name,
         messages=messages,
@@ -165,9 +168,17 @@ async def _through_litellm(request: Request) -> Any:
         timeout=request.timeout + 5,
         max_retries=0,
         num_retries=0,
+        logger_fn=exchange.update,
         **settings,
     )
-    return response.model_dump(warnings=False)
+    body = response.model_dump(warnings=False)
+    # litellm reports "stop" where the server gave no reason, so a lost reply would pass for an empty one.
+    for choice in body.get("choices") or []:
+        if choice["message"].get("content") is None and choice["finish_reason"] == "stop":
+            original = str(exchange.get("original_response"))
+            if "choices" in original and not _FINISH_REASON.search(original):
+                choice["finish_reason"] = None
+    return body
 
 
 def _provider(name: str) -> tuple[str, str | None]:

@@ -1,11 +1,15 @@
 """The one call path. A session is one run's use of the cache, the limits, the budget and the retries."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel
 
 from promptlab.errors import PromptlabError
 from promptlab.files import state_folder
@@ -15,13 +19,15 @@ from promptlab.models.cache import Cache
 from promptlab.models.endpoint import Endpoint
 from promptlab.models.limiter import Slot
 from promptlab.models.loop import Monitor, in_thread, together
-from promptlab.models.request import CallError, Check, InvalidReply, Reply, Request, endpoint
+from promptlab.models.replies import parse
+from promptlab.models.request import CallError, InvalidReply, Reply, Request, Sender, endpoint
 from promptlab.models.retries import RETRIES, retrying
-from promptlab.models.transport import Cluster, Transport
-from promptlab.redaction import redact, secrets, treat_as_secret
+from promptlab.models.transport import Cluster, Direct
+from promptlab.redaction import redact, treat_as_secret
 
 T = TypeVar("T")
 R = TypeVar("R")
+Schema = type[BaseModel] | None
 
 STRICTER = (
     "\n\nYour reply must be exactly one JSON object with the keys and the allowed values given above: "
@@ -43,19 +49,40 @@ class Session:
     """Use it as an async context manager: leaving it waits for the calls in flight and stores them."""
 
     def __init__(
-        self, folder: Path, models: Sequence[Model], monitor: Monitor, budget: Budget, dask: Any = None
+        self,
+        folder: Path,
+        models: Sequence[Model],
+        monitor: Monitor,
+        budget: Budget,
+        dask: Any = None,
+        *,
+        refresh: bool = False,
+        local: Sender | None = None,
     ) -> None:
+        """With ``refresh``, every call is made again, once, whatever the cache holds.
+
+        ``local`` runs the keyless models.
+        """
         self.monitor, self._models, self._budget, self._dask = monitor, models, budget, dask
         self.cache = Cache(state_folder(folder))
         for model in models:
             treat_as_secret(model.api_key_env or "")
-        self.secrets = secrets()
-        self._transport = Transport()
+        self.reused: Counter[tuple[bool, str]] = Counter()
+        """How many calls the cache has saved, by whether they are judging and by the model's name."""
+        self.salt = ""
+        """Sets a gate run's answers apart from those of every other run."""
+        self.only_current_versions = False
+        """Whether to pass over cached verdicts of a version other than those that reply now."""
+        self._versions: set[str | None] = set()
+        self._refresh = refresh
+        self._local = local
+        self._remote: Sender = Direct()
         self._ready: asyncio.Future[None] | None = None
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
         self._asking: dict[str, asyncio.Event] = {}
         self._in_flight: dict[asyncio.Task[Reply], Request] = {}
-        self._was_cached: dict[str, bool] = {}
+        self._fetched: set[str] = set()
+        self._read: set[str] = set()
         self._failed: dict[str, CallError] = {}
         self._unusable, self._usable = 0, 0
         self._retries = RETRIES
@@ -65,7 +92,9 @@ class Session:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            if paid := [task for task, request in self._in_flight.items() if not request.model.local]:
+            if paid := [
+                task for task, request in self._in_flight.items() if self._sender(request.model).remote
+            ]:
                 # Someone who pressed Stop is waiting, so a hung call does not get its whole deadline.
                 slowest = max(known.limiter.slowest for known in self._endpoints.values())
                 await asyncio.wait(
@@ -77,7 +106,7 @@ class Session:
             if self._ready:
                 self._ready.cancel()
             self.cache.close()
-            self._transport.close()
+            self._remote.close()
 
     async def each(self, items: Sequence[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
         """Do the work for every item, and once more at the end for those whose calls failed in passing."""
@@ -105,20 +134,22 @@ class Session:
             await run_all([turn for turn in turns if turn.worth_another_try])
         return [results[turn.rank] for turn in turns]
 
-    async def ask(self, request: Request, check: Check | None = None, *, refresh: bool = False) -> Reply:
-        """The reply, from the cache or the model. ``check`` raises InvalidReply for one that is no use."""
+    async def ask(self, request: Request, reply: Schema = None, *, refresh: bool = False) -> Reply:
+        """The reply, from the cache or the model. Given a pydantic model, ``parsed`` is an instance of it.
+
+        ``refresh`` accepts only a reply that this session fetched.
+        """
         key = request.key
         while key in self._asking:
             await self._asking[key].wait()
         if key in self._failed:
             raise self._failed[key].with_traceback(None)
-        if (not refresh or key in self._was_cached) and (reply := self.cache.get(request, check)):
-            self.monitor.spend.cached += request.is_call and key not in self._was_cached
-            self._usable += check is not None
-            return reply if self._was_cached.setdefault(key, True) else replace(reply, cached=False)
+        refresh = refresh or (self._refresh and request.is_call)
+        if (not refresh or key in self._fetched) and (stored := self._stored(request, reply)):
+            return stored
         self._asking[key] = asyncio.Event()
         try:
-            return await self._fetch(request, check)
+            return await self.fetch(request, reply)
         except CallError as error:
             if error.kind == "permanent":
                 self._failed[key] = error
@@ -127,6 +158,29 @@ class Session:
             raise
         finally:
             self._asking.pop(key).set()
+
+    def _stored(self, request: Request, schema: Schema) -> Reply | None:
+        reply = self.cache.get(request)
+        if reply is None:
+            return None
+        if (
+            self.only_current_versions
+            and request.judging
+            and self._versions
+            and reply.model not in self._versions
+        ):
+            return None
+        try:
+            parsed = parse(reply.text, schema, request.quoted) if schema else None
+        except InvalidReply:
+            return None  # Another version of promptlab may have stored what this one does not accept.
+        self._usable += schema is not None
+        cached = request.key not in self._fetched
+        if cached and request.is_call and request.key not in self._read:
+            self._read.add(request.key)
+            self.monitor.spend.cached += 1
+            self.reused[request.judging, request.model.name] += 1
+        return replace(reply, cached=cached, parsed=parsed)
 
     async def outside(self, call: Callable[[], Awaitable[Reply]]) -> Reply:
         """Get an answer from the user's own code. It is never cached, and may cost money of its own."""
@@ -139,36 +193,38 @@ class Session:
         await asyncio.shield(self._ready)
 
     def _prepare(self) -> None:
-        self._transport = Cluster(self._dask) if self._dask else self._transport
+        if self._dask:
+            self._remote = Cluster(self._dask)
         for model in self._models:
             self._budget.check_price(model)
-            self._transport.prepare(model)
+            self._sender(model).prepare(model)
         self.cache.reserve_space()
 
-    async def _fetch(self, request: Request, check: Check | None) -> Reply:
+    async def fetch(self, request: Request, schema: Schema) -> Reply:
+        """Pay for a reply that the cache could not give. A dry run overrides this, to count instead."""
         await self._prepared()
         try:
             try:
-                return await self._retrying(request, request, check)
+                return await self._retrying(request, request, schema)
             except InvalidReply:
                 *earlier, last = request.messages
                 stricter = replace(
                     request, messages=[*earlier, {**last, "content": last["content"] + STRICTER}]
                 )
-                return await self._retrying(stricter, request, check)
+                return await self._retrying(stricter, request, schema)
         except InvalidReply as error:
             raise self._no_verdict(f"The judge's reply was invalid twice: {error}") from None
 
-    async def _retrying(self, request: Request, original: Request, check: Check | None) -> Reply:
+    async def _retrying(self, request: Request, original: Request, schema: Schema) -> Reply:
         known, rank = self._endpoint(request.model), _turn.get(_Turn(0)).rank
 
         def attempt(turned_away: int) -> Awaitable[Reply]:
             # It goes to the back: one call that is always over the limit must not hold up the rest.
-            return self._attempt(request, original, check, rank + turned_away * _CASES_AT_ONCE)
+            return self._attempt(request, original, schema, rank + turned_away * _CASES_AT_ONCE)
 
         return await retrying(attempt, known, self._retries)
 
-    async def _attempt(self, request: Request, original: Request, check: Check | None, rank: int) -> Reply:
+    async def _attempt(self, request: Request, original: Request, schema: Schema, rank: int) -> Reply:
         known = self._endpoint(request.model)
         slot = await known.admit(request, rank)
         try:
@@ -177,7 +233,7 @@ class Session:
             known.limiter.release()
             raise
         # From here on money is spent, so the call outlives a cancelled caller and stores its reply.
-        task = asyncio.ensure_future(self._paid(known.acceptable(request), original, check, slot, reserved))
+        task = asyncio.ensure_future(self._paid(known.acceptable(request), original, schema, slot, reserved))
         self._in_flight[task] = request
         task.add_done_callback(self._landed)
         return await asyncio.shield(task)
@@ -188,13 +244,13 @@ class Session:
             task.exception()  # Its caller may be gone, and asyncio would log the error as lost.
 
     async def _paid(
-        self, request: Request, original: Request, check: Check | None, slot: Slot, reserved: float
+        self, request: Request, original: Request, schema: Schema, slot: Slot, reserved: float
     ) -> Reply:
         known = self._endpoint(request.model)
         cost: float | None = None
         counts = request.is_call
         try:
-            reply = self._complete(await self._transport.send(request), request, original)
+            reply = self._complete(await self._sender(request.model).send(request), request, original)
             cost = reply.cost
             known.succeeded(slot, request, reply)
         except CallError as error:
@@ -206,33 +262,40 @@ class Session:
             known.limiter.release()
         if request.is_call:
             record(self.monitor.spend, reply)
-        if check:
-            self._validate(reply, request, check)
+        parsed = self._parse(reply, request, schema) if schema else None
+        if reply.unanswered:
+            raise CallError(
+                f"{request.model.name} ended its reply before any answer. Reasoning may have used up the "
+                "limit: raise the model's max_tokens, or else run again."
+            )
         self.cache.put(original, reply)
-        self._was_cached[original.key] = False
-        return reply
+        self._fetched.add(original.key)
+        if request.judging:
+            self._versions.add(reply.model)
+        return replace(reply, parsed=parsed)
 
     def _complete(self, reply: Reply, request: Request, original: Request) -> Reply:
-        billed = reply.input_tokens is not None or request.model.local
+        billed = reply.input_tokens is not None or not self._sender(request.model).remote
         cost = price(request.model, reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens)
         return replace(
             reply,
-            text=redact(reply.text, self.secrets),
-            model=reply.model and redact(str(reply.model), self.secrets),
+            time=time.time(),
+            model=reply.model and redact(str(reply.model)),
             cost=cost if billed else None,
             dropped=", ".join(sorted(original.defaults.keys() - request.defaults.keys())),
         )
 
-    def _validate(self, reply: Reply, request: Request, check: Check) -> None:
+    def _parse(self, reply: Reply, request: Request, schema: type[BaseModel]) -> BaseModel:
         if reply.truncated:
             self.cache.log_invalid(request, reply.text, "truncated")
             raise self._no_verdict("The judge's reply was truncated. Raise max_tokens on the judge.")
         try:
-            check(reply.text)
+            parsed = parse(reply.text, schema, request.quoted)
         except InvalidReply as error:
             self.cache.log_invalid(request, reply.text, str(error))
             raise
         self._usable += 1
+        return parsed
 
     def _no_verdict(self, problem: str) -> Exception:
         self._unusable += 1
@@ -243,9 +306,12 @@ class Session:
             )
         return CallError(problem)
 
+    def _sender(self, model: Model) -> Sender:
+        return self._local if model.local and self._local else self._remote
+
     def _endpoint(self, model: Model) -> Endpoint:
         address = (model.name, endpoint(model))
         if address not in self._endpoints:
             roles = [m for m in self._models if (m.name, endpoint(m)) == address]
-            self._endpoints[address] = Endpoint(roles or [model], self._transport.processes)
+            self._endpoints[address] = Endpoint(roles or [model], self._sender(model))
         return self._endpoints[address]

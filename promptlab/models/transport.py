@@ -1,34 +1,33 @@
-"""Where a request is carried out: in this process, on the local models, or on Dask workers."""
+"""Where a request is carried out: in this process, or on Dask workers."""
 
 import asyncio
-from dataclasses import replace
 from typing import Any
 
 from promptlab.errors import PromptlabError, import_extra
 from promptlab.inputs.settings import Model
-from promptlab.models import local, loop, senders
+from promptlab.models import loop, senders
 from promptlab.models.request import CallError, Reply, Request
-from promptlab.redaction import redact
+from promptlab.redaction import conceal, disguise, reveal
 
 _WORKER_GRACE = 60
 
 
-class Transport:
+class Direct:
     """Sends from this process."""
 
-    processes = 1
+    remote, capacity = True, 256
 
     def prepare(self, model: Model) -> None:
-        (local if model.local else senders).prepare(model)
+        senders.prepare(model)
 
     async def send(self, request: Request) -> Reply:
-        return await (local.send if request.model.local else senders.send)(request)
+        return await senders.send(request)
 
     def close(self) -> None:
         """There is nothing to close: clients live as long as the process."""
 
 
-class Cluster(Transport):
+class Cluster(Direct):
     """Hands each send to a Dask worker. The cache, the limits and the budget stay with the driver."""
 
     def __init__(self, dask: Any) -> None:
@@ -36,39 +35,35 @@ class Cluster(Transport):
         self._owned = isinstance(dask, str)
         try:
             self._client = distributed.Client(dask, timeout=10, set_as_default=False) if self._owned else dask
-            self.processes = len(self._client.nthreads())
+            self.capacity = Direct.capacity * len(self._client.nthreads())
         except (OSError, ValueError, AttributeError) as error:
             raise PromptlabError(
                 f"Cannot use the Dask scheduler {dask}: {error}. Give a Client or its address."
             ) from None
-        if not self.processes:
+        if not self.capacity:
             self.close()
             raise PromptlabError(f"The Dask scheduler {dask} has no workers. Start some, then run again.")
 
     def prepare(self, model: Model) -> None:
-        if model.local:
-            super().prepare(model)
-        else:
-            # Keys come from each worker's own environment, and so never cross the network.
-            self._client.run(_prepare_worker, model)
+        # Keys come from each worker's own environment, and so never cross the network.
+        self._client.run(_prepare_worker, model)
 
     async def send(self, request: Request) -> Reply:
-        if request.model.local:
-            return await super().send(request)
         here = asyncio.get_running_loop()
         # By default Dask would merge calls with equal arguments.
         future, ended = self._client.submit(_send_on_worker, request, pure=False), asyncio.Event()
         future.add_done_callback(lambda _: here.call_soon_threadsafe(ended.set))
         try:
             await asyncio.wait_for(ended.wait(), request.timeout + _WORKER_GRACE)
-            outcome: Reply | Exception = await loop.in_thread(future.result, request.timeout + _WORKER_GRACE)
+            outcome = await loop.in_thread(future.result, request.timeout + _WORKER_GRACE)
         except Exception as error:
             raise CallError(f"The Dask cluster lost this call: {error!r}", "transient") from None
         finally:
             future.release()
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome
+        concealed, disguised = outcome
+        return Reply.from_json(reveal(concealed) or disguised)
 
     def close(self) -> None:
         if self._owned:
@@ -79,12 +74,13 @@ async def _prepare_worker(model: Model) -> None:
     await loop.in_thread(senders.prepare, model)
 
 
-def _send_on_worker(request: Request) -> Reply | Exception:
+def _send_on_worker(request: Request) -> tuple[str, str] | Exception:
     # The call only waits, so it gives up its place among the worker's few threads.
     import_extra("distributed", "dask").secede()
     try:
         reply = asyncio.run_coroutine_threadsafe(senders.send(request), loop.event_loop()).result()
     except (CallError, PromptlabError) as error:
         return error  # Raised, it would be logged by the worker as a fault of its own.
-    # The driver cannot hide a key that only this worker has.
-    return replace(reply, text=redact(reply.text))
+    # The driver restores a key that it has too. It could not hide any other, so it gets a stand-in for that.
+    text = reply.to_json()
+    return conceal(text), disguise(text)

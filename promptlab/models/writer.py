@@ -8,6 +8,7 @@ from promptlab.errors import import_extra
 from promptlab.inputs.cases import message_text
 from promptlab.models import hub
 from promptlab.models.request import CallError, Reply, Request
+from promptlab.models.responses import answer_text
 
 NAME = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = {"max_tokens", "temperature", "top_p", "seed"}
@@ -77,6 +78,13 @@ def _generate(prompts: list[list[int]], request: Request, abandoned: Callable[[]
     written = [row[: row.index(end)] if end in row else row for row in output[:, width:].tolist()]
     texts = [tokenizer.decode(new, skip_special_tokens=True).strip() for new in written]
     return [
-        Reply(text, hub.version(NAME), len(prompt), len(new), truncated=len(new) >= limit)
+        Reply(
+            answer_text(text),
+            hub.version(NAME),
+            len(prompt),
+            len(new),
+            truncated=len(new) >= limit,
+            message={"role": "assistant", "content": text},
+        )
         for text, prompt, new in zip(texts, prompts, written, strict=True)
     ]

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pandas as pd
 
 from promptlab.inputs.cells import as_text
+from promptlab.redaction import redact_data
 from promptlab.report.plain import printable
 
 JUnitCase = tuple[str, str | None, str]
@@ -14,7 +15,9 @@ JUnitCase = tuple[str, str | None, str]
 
 def csv_text(frame: pd.DataFrame) -> str:
     """With a byte-order mark, without which Excel misreads UTF-8."""
-    return "\ufeff" + frame.map(_inert).rename(columns=_inert).to_csv(index=False)
+    header, rows = redact_data((frame.columns.tolist(), frame.to_numpy(object).tolist()))
+    hidden = pd.DataFrame(rows, columns=header, dtype=object)
+    return "\ufeff" + hidden.map(_inert).rename(columns=_inert).to_csv(index=False)
 
 
 def _inert(cell: object) -> object:
@@ -32,9 +35,9 @@ def junit_text(suite: str, cases: Sequence[JUnitCase]) -> str:
     element = ElementTree.SubElement(
         root, "testsuite", {"name": suite} | {k: str(v) for k, v in totals.items()}
     )
-    for name, kind, message in cases:
+    for name, kind, message in redact_data(cases):
         case = ElementTree.SubElement(element, "testcase", classname=suite, name=printable(name))
-        text = printable(message).replace("\ufffe", "").replace("\uffff", "")
+        text = printable(message)
         ElementTree.SubElement(case, kind or "system-out", {"message": text} if kind else {}).text = text
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

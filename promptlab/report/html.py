@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from promptlab.redaction import redact
+from promptlab.redaction import redact_data
 from promptlab.report.page import Block
 
 
@@ -37,4 +37,4 @@ def document(title: str, blocks: Sequence[Block]) -> str:
 
 
 def _render(template: str, **values: Any) -> str:
-    return redact(_environment().get_template(template).render(values))
+    return _environment().get_template(template).render(redact_data(values))

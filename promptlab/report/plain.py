@@ -5,22 +5,22 @@ import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from promptlab.redaction import redact
+from promptlab.redaction import redact_data
 from promptlab.report.page import Banner, Block, Card, Cards, Diff, Facts, Heading, Quote, Table, Text
 
 _WIDTH, _EXCERPT = 110, 400
-# Escape sequences could redraw a terminal, and direction marks could reorder a verdict.
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Escape sequences could redraw a terminal, and direction marks could reorder a verdict. XML bars the rest.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@<!-- -->", "://": ":<!-- -->//"}
 
 
 def terminal(blocks: Sequence[Block]) -> str:
-    return redact("\n".join(line for block in blocks for line in _terminal_lines(block)).strip("\n"))
+    return "\n".join(line for block in redact_data(blocks) for line in _terminal_lines(block)).strip("\n")
 
 
 def markdown(blocks: Sequence[Block]) -> str:
-    return redact("\n\n".join(filter(None, map(_markdown, blocks)))) + "\n"
+    return "\n\n".join(filter(None, map(_markdown, redact_data(blocks)))) + "\n"
 
 
 def printable(text: str) -> str:

@@ -17,6 +17,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from promptlab.redaction import redact
 from promptlab.stats.drift import ks_gap
 from promptlab.stats.outcomes import Floats
 
@@ -53,7 +54,7 @@ def svg(draw: Callable[[Axes], object], rows: float, description: str) -> str:
     box, body = re.findall(r'(?s)<svg[^>]*(viewBox="[^"]*")[^>]*>(.*)', out.getvalue())[0]
     body = re.sub(r"(?s)<style.*?</style>", "", body, count=1).replace(f": {_INK}", ": currentColor")
     body = re.sub(r"'DejaVu Sans'[^;\"]*", "system-ui, sans-serif", body)
-    return f'<svg {box} role="img" aria-label="{html.escape(description)}">{body}'
+    return f'<svg {box} role="img" aria-label="{html.escape(redact(description))}">{body}'
 
 
 def intervals(rows: pd.DataFrame, ax: Axes, label: str = "Preference for the candidate") -> Axes:
@@ -169,5 +170,5 @@ def _by_row(ax: Axes, names: Sequence[str], label: str) -> Axes:
 
 
 def _short(names: Sequence[str]) -> list[str]:
-    lines = [" ".join(str(name).split()) for name in names]
+    lines = [" ".join(redact(str(name)).split()) for name in names]
     return [line if len(line) <= 26 else f"{line[:25]}…" for line in lines]

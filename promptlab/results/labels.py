@@ -2,18 +2,25 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
 from promptlab.errors import PromptlabError, listing
+from promptlab.inputs.cells import as_name
 from promptlab.inputs.tables import place
 from promptlab.report.page import count
+from promptlab.stats.calibration import MIN_LABELS
 from promptlab.stats.sampling import lot
 
 VERSION = 1
+MAX_NEW = 0.2
+"""Labels speak for a set of cases while at most this share of it came after they were drawn."""
+# At this preference or below, the labels would not have shown a dimension safe under the usual margin.
+_LOSING = 0.45
 
+Label = Mapping[Any, Any]
 Key = tuple[str, str]
 """A dimension and a case id."""
 
@@ -26,6 +33,8 @@ class MatchedLabels:
     drawn: dict[Key, str]
     picked: dict[Key, str]
     notes: list[str]
+    objections: dict[str, str] = field(default_factory=dict)
+    """By dimension, why it must not ship: labels that showed a loss have gone, with none in their place."""
 
     @property
     def given(self) -> dict[Key, str]:
@@ -56,6 +65,25 @@ def check_labels(labels: pd.DataFrame, names: tuple[str, str]) -> None:
             )
 
 
+def preferred(label: Label, hashes: tuple[str, str], names: tuple[str, str]) -> str:
+    """What a label says of two answers, such as "h1 > h2", whichever side gave each."""
+    baseline, candidate = hashes
+    vote = _vote(label, names)
+    if vote == 0:
+        return " = ".join(sorted(hashes))
+    return f"{candidate} > {baseline}" if vote > 0 else f"{baseline} > {candidate}"
+
+
+def is_imported(label: Label) -> bool:
+    """Whether it does not itself say which answers it was given for."""
+    return not (label["baseline_hash"] or label["candidate_hash"])
+
+
+def tied_to_answers(labels: pd.DataFrame) -> "pd.Series[bool]":
+    """Which labels can tell one candidate from another."""
+    return labels.filter(["candidate_hash", "first_met"]).notna().any(axis=1)
+
+
 def match_labels(
     labels: pd.DataFrame, judged: pd.DataFrame, hashes: Mapping[str, tuple[str, str]], names: tuple[str, str]
 ) -> MatchedLabels:
@@ -63,61 +91,146 @@ def match_labels(
     check_labels(labels, names)
     known = set(zip(judged["dimension"], judged["id"], strict=True))
     dimensions = list(judged["dimension"].unique())
-    votes: dict[Key, list[int]] = defaultdict(list)
-    drawn: dict[Key, str] = {}
-    picked: dict[Key, str] = {}
-    lapsed: set[Key] = set()
-    unmatched = []
-    for label in labels.to_dict("records"):
-        only = len(dimensions) == 1 and label["dimension"] == "overall"
-        key = (dimensions[0] if only else label["dimension"], label["id"])
-        given_for = (label["baseline_hash"], label["candidate_hash"])
-        vote = _votes(label, names)[label["winner"].casefold()]
-        if key not in known:
-            unmatched.append(f"{label['id']} ({label['dimension']})")
-        elif any(given_for) and hashes.get(key[1], given_for) != given_for:
-            lapsed.add(key)
-        elif label["random"] is False or any(given_for):
-            ours = picked if label["random"] is False else drawn
-            ours[key] = _outcome(vote)
-        else:
-            votes[key].append(vote)
-    imported = {key: _outcome(sum(cast)) for key, cast in votes.items()}
-    sample = imported | _unbroken(drawn, imported, known)
-    tallies = Counter(
-        imported=len(imported), lapsed=len(lapsed - drawn.keys() - picked.keys()), picked=len(picked)
-    )
-    tallies["waiting"] = len(drawn.keys() - sample.keys())
+    every = [_read(label, dimensions, hashes, names) for label in labels.to_dict("records")]
+    here = [vote for vote in every if vote.key in known]
+    current = [vote for vote in here if not vote.lapsed]
+    drawn = _outcomes(vote for vote in current if vote.kind == "drawn")
+    picked = _outcomes(vote for vote in current if vote.kind == "picked")
+
+    # Labels that survive an edit are those whose answers it left alone, which is no random sample.
+    gaps = [vote for vote in here if vote.lapsed and vote.kind != "picked" and vote.key not in drawn]
+    broken = {vote.batch for vote in gaps if vote.kind == "imported"}
+    broken |= {vote.batch for vote in here if vote.outgrown}
+    theirs = [vote for vote in current if vote.kind == "imported"]
+    imported = _outcomes(vote for vote in theirs if vote.batch not in broken)
+    set_aside = _outcomes(vote for vote in theirs if vote.key not in imported)
+    sample = imported | _unbroken(drawn, imported, {vote.key for vote in gaps}, known)
+
+    tallies = {
+        "imported": len(imported),
+        "lapsed": len({vote.key for vote in here} - {vote.key for vote in current}),
+        "waiting": len(drawn.keys() - sample.keys()),
+        "set aside": len(set_aside),
+        "picked": len(picked),
+    }
     notes = [text.format(count(tallies[name], "label")) for name, text in _NOTES.items() if tallies[name]]
-    if unmatched:
+    if broken:
+        notes.append(_NEW_ROUND)
+    if unmatched := [f"{vote.key[1]} ({vote.key[0]})" for vote in every if vote.key not in known]:
         notes.append(
             f"No judged case here matches {count(len(unmatched), 'label')}: {listing(unmatched, 3)}."
         )
-    return MatchedLabels(sample, drawn | imported, picked, notes)
+    objections = _objections(every, sample, dimensions)
+    return MatchedLabels(
+        sample, drawn | imported, set_aside | picked, [*notes, *objections.values()], objections
+    )
 
 
 _NOTES = {
     "imported": "Imported: {}, taken to be a random sample. With chosen cases, the correction is not valid.",
     "lapsed": "Lapsed, because the answers have changed: {}.",
     "waiting": "Set aside until the cases before them in the random sample are labelled: {}.",
+    "set aside": "Imported, but no longer a random sample of these cases and answers: {}.",
     "picked": "Left out of the correction, as not drawn at random: {}.",
 }
+_NEW_ROUND = (
+    "Imported labels belong to the cases and answers that they first met. When you label a new sample, "
+    'give its rows a new value in a "round" column.'
+)
 
 
-def _unbroken(drawn: dict[Key, str], imported: dict[Key, str], known: set[Key]) -> dict[Key, str]:
-    # Labels that survive an edit are those whose answers it left alone, which is no random sample.
-    # The start of the random order, up to its first gap, is one.
-    sample = {}
+@dataclass(frozen=True)
+class _Vote:
+    key: Key
+    value: int
+    kind: str
+    """Drawn, imported or picked."""
+    batch: tuple[str, str]
+    """The dimension and the round: imported labels that stand or fall together."""
+    lapsed: bool
+    outgrown: bool
+
+
+def _read(
+    label: Label, dimensions: list[str], hashes: Mapping[str, tuple[str, str]], names: tuple[str, str]
+) -> _Vote:
+    dimension = label["dimension"]
+    if dimension == "overall" and len(dimensions) == 1:
+        dimension = dimensions[0]
+    present = hashes.get(label["id"])
+    if present is None:
+        lapsed = False
+    elif is_imported(label):
+        lapsed = label.get("first_met") not in (None, preferred(label, present, names))
+    else:
+        lapsed = (label["baseline_hash"], label["candidate_hash"]) != present
+    kind = "imported" if is_imported(label) else "drawn"
+    if label["random"] is False:
+        kind = "picked"
+    batch = (dimension, as_name(label.get("round")))
+    outgrown = kind == "imported" and label.get("outgrown") is True
+    return _Vote((dimension, label["id"]), _vote(label, names), kind, batch, lapsed, outgrown)
+
+
+def _outcomes(votes: Iterable[_Vote]) -> dict[Key, str]:
+    """Imported labels for a case are several people's, and add up. Any other replaces those before it."""
+    balances: dict[Key, int] = defaultdict(int)
+    for vote in votes:
+        if vote.kind == "imported":
+            balances[vote.key] += vote.value
+        else:
+            balances[vote.key] = vote.value
+    return {key: _outcome(balance) for key, balance in balances.items()}
+
+
+def _unbroken(
+    drawn: dict[Key, str], imported: dict[Key, str], lapsed: set[Key], known: set[Key]
+) -> dict[Key, str]:
+    """The longest start of the random order with no lapsed label, and few cases that have none.
+
+    A case that was passed over came after the draw, so such cases show how much of the set is new.
+    """
+    sample: dict[Key, str] = {}
     for dimension in {dimension for dimension, _ in drawn}:
-        for case in labelling_order(dimension, (case for name, case in known if name == dimension)):
-            if (key := (dimension, case)) in drawn:
-                sample[key] = drawn[key]
-            elif key not in imported:
+        order = labelling_order(dimension, (case for name, case in known if name == dimension))
+        keys = [(dimension, case) for case in order]
+        end = passed_over = 0
+        for position, key in enumerate(keys, 1):
+            if key in drawn or key in imported:
+                if passed_over <= MAX_NEW * position:
+                    end = position
+            elif key in lapsed:
                 break
+            else:
+                passed_over += 1
+        sample |= {key: drawn[key] for key in keys[:end] if key in drawn}
     return sample
 
 
-def _votes(label: Mapping[Any, Any], names: tuple[str, str]) -> dict[str, int]:
+def _objections(votes: list[_Vote], sample: dict[Key, str], dimensions: list[str]) -> dict[str, str]:
+    """Without these, editing a prompt or adding cases would hand the decision back to an overruled judge."""
+    uncounted = [vote for vote in votes if vote.kind != "picked" and (vote.lapsed or vote.key not in sample)]
+    earlier = sample | _outcomes(uncounted)
+    objections = {}
+    for dimension in dimensions:
+        said = Counter(outcome for (name, _), outcome in earlier.items() if name == dimension)
+        short = MIN_LABELS - sum(name == dimension for name, _ in sample)
+        if short <= 0 or said.total() < MIN_LABELS:
+            continue
+        if said["win"] + said["tie"] / 2 <= _LOSING * said.total():
+            objections[dimension] = (
+                f"People preferred the baseline on {dimension}, {said['loss']} to {said['win']}, and those "
+                f"labels no longer speak for these answers. Label {short} more at random, or remove "
+                "the old ones."
+            )
+    return objections
+
+
+def _vote(label: Label, names: tuple[str, str]) -> int:
+    return _votes(label, names)[label["winner"].casefold()]
+
+
+def _votes(label: Label, names: tuple[str, str]) -> dict[str, int]:
     roles = {"baseline": -1, "candidate": 1, "tie": 0}
     named = {names[0].casefold(): -1, names[1].casefold(): 1}
     # Our own labels always name a role, even where a side has the other role's name.

@@ -1,9 +1,9 @@
 """One decision from the verdicts on all dimensions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from promptlab.stats.verdicts import Reading
+from promptlab.stats.verdicts import Estimate
 
 RANKING = ["BETTER", "TIED", "INCONCLUSIVE", "INSUFFICIENT_EVIDENCE", "MIXED", "WORSE"]
 """Decisions from the most to the least fit to ship."""
@@ -11,51 +11,62 @@ RANKING = ["BETTER", "TIED", "INCONCLUSIVE", "INSUFFICIENT_EVIDENCE", "MIXED", "
 
 @dataclass(frozen=True)
 class Decision:
-    """The decision, a sentence that says which rule gave it, and whether no dimension got worse."""
+    """The decision, the sentences that explain it, and whether every dimension is safe."""
 
     name: str
     reason: str
-    no_worse: bool
+    no_worse: bool = False
 
 
-def decide(
-    readings: Mapping[str, Reading], if_failures_lose: Mapping[str, Reading] | None = None
-) -> Decision:
-    """Decide. A favourable decision must also hold with the candidate's failures counted as losses."""
-    name, reason = _first_match(readings)
-    worst = if_failures_lose or readings
-    if name in ("BETTER", "TIED") and _first_match(worst)[0] != name:
-        reason = (
-            f"The candidate would be {name.lower()}, but not once the cases that only it failed to answer "
-            "count as losses."
-        )
-        name = "INCONCLUSIVE"
-    no_worse = all(r.verdict in ("BETTER", "TIED") for r in (*readings.values(), *worst.values()))
-    return Decision(name, reason, no_worse)
-
-
-def _first_match(readings: Mapping[str, Reading]) -> tuple[str, str]:
-    def having(verdict: str, *, confirmed: bool = False) -> str:
-        names = [d for d, r in readings.items() if r.verdict == verdict and r.confirmed >= confirmed]
-        return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-    gains, harms = having("BETTER", confirmed=True), having("WORSE", confirmed=True)
+def decide(seen: Mapping[str, Estimate], at_worst: Mapping[str, Estimate] | None = None) -> Decision:
+    """Decide. A favourable decision must also hold ``at_worst``, with the missing cases against it."""
+    at_worst = at_worst or seen
+    gains, harms = _confirmed(seen, "BETTER"), _confirmed(seen, "WORSE")
     if gains and harms:
-        return "MIXED", f"The candidate is confirmed better on {gains}, and confirmed worse on {harms}."
+        return Decision(
+            "MIXED", f"The candidate is confirmed better on {gains}, and confirmed worse on {harms}."
+        )
     if harms:
-        return "WORSE", f"The candidate is confirmed worse on {harms}, with no confirmed gain."
-    if thin := having("INSUFFICIENT_EVIDENCE"):
-        return "INSUFFICIENT_EVIDENCE", f"There are too few usable cases to judge {thin}."
-    if gains and not having("WORSE"):
-        return (
-            "BETTER",
-            f"The candidate is confirmed better on {gains}, and no dimension is shown to be worse.",
+        return Decision("WORSE", f"The candidate is confirmed worse on {harms}, with no confirmed gain.")
+    if thin := {name: e.doubt for name, e in seen.items() if e.verdict == "INSUFFICIENT_EVIDENCE"}:
+        return Decision("INSUFFICIENT_EVIDENCE", f"There is too little to go on for {_explained(thin)}.")
+
+    doubts = {name: doubt for name, e in seen.items() if (doubt := e.doubt or at_worst[name].doubt)}
+    if doubts and gains:
+        reason = f"The candidate is better on {gains}, but is not shown to be safe on {_explained(doubts)}."
+        return Decision("INCONCLUSIVE", reason)
+    if doubts:
+        reason = f"No gain is confirmed, and the candidate is not shown to be safe on {_explained(doubts)}."
+        return Decision("INCONCLUSIVE", reason)
+    if sure := _confirmed(at_worst, "BETTER"):
+        return Decision(
+            "BETTER", f"The candidate is confirmed better on {sure}, and safe on every dimension.", True
         )
-    if all(r.verdict == "TIED" for r in readings.values()):
-        return "TIED", "The two are tied on every dimension: any difference is within the margin."
     if gains:
-        return (
-            "INCONCLUSIVE",
-            f"The candidate is confirmed better on {gains}, but may be worse on {having('WORSE')}.",
+        reason = f"The candidate would be better on {gains}, but not if the missing cases went against it."
+        return Decision("INCONCLUSIVE", reason, True)
+    if all(estimate.verdict == "TIED" for estimate in seen.values()):
+        return Decision(
+            "TIED", "The two are tied on every dimension: any difference is within the margin.", True
         )
-    return "INCONCLUSIVE", "No gain or loss is confirmed, and not every dimension is shown to be tied."
+    return Decision(
+        "INCONCLUSIVE", "No gain is confirmed, but the candidate is safe on every dimension.", True
+    )
+
+
+def joined(names: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def _confirmed(estimates: Mapping[str, Estimate], verdict: str) -> str:
+    return joined([name for name, e in estimates.items() if e.verdict == verdict and e.confirmed])
+
+
+def _explained(doubts: Mapping[str, str]) -> str:
+    sharing: dict[str, list[str]] = {}
+    for name, doubt in doubts.items():
+        sharing.setdefault(doubt, []).append(name)
+    return joined([f"{joined(names)} ({doubt})" for doubt, names in sharing.items()])

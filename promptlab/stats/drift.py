@@ -1,20 +1,23 @@
-"""The gate's checks: a run's similarity scores against fixed limits and against a baseline run."""
+"""The gate's checks: a run's scores against fixed limits and against a baseline run."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from math import ceil
 from typing import Literal, Protocol
 
 import numpy as np
 import pandas as pd
 
 from promptlab.stats.outcomes import Floats
-from promptlab.stats.verdicts import MAX_MISSING, MIN_CASES, too_many_missing
+from promptlab.stats.verdicts import MAX_MISSING, MIN_CASES, ROUNDING, PassRate, too_many_missing
 
 Outcome = Literal["PASS", "REVIEW", "BLOCK", "COULD_NOT_EVALUATE"]
 SEVERITY: list[Outcome] = ["PASS", "REVIEW", "BLOCK", "COULD_NOT_EVALUATE"]
 
-MIN_DROP, BLOCK_P, REVIEW_P = 0.01, 0.01, 0.05
-_SHUFFLES, _ROUNDING = 1000, 1e-9
+MIN_DROP, BLOCK_P, REVIEW_P = 0.01, 0.01, 0.025
+FALL, ASK_AGAIN = 0.3, 7
+"""A fall of one question that needs review, and how many fresh answers must stay down to rule out luck."""
+
+_SWAPS = 1000
 
 
 class Limits(Protocol):
@@ -28,6 +31,8 @@ class Limits(Protocol):
     def max_std_increase(self) -> float: ...
     @property
     def max_flagged(self) -> int | None: ...
+    @property
+    def chance(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Check:
     value: str
     threshold: str
     outcome: Outcome
-    reason: str
+    reason: str = ""
 
 
 def worst(checks: list[Check]) -> Outcome:
@@ -46,69 +51,149 @@ def worst(checks: list[Check]) -> Outcome:
 
 
 def run_checks(
-    scores: "pd.Series[float]", baseline: "pd.Series[float] | None", limits: Limits
+    scores: "pd.Series[float]",
+    baseline: "pd.Series[float] | None",
+    limits: Limits,
+    recovered: Collection[str] = (),
 ) -> list[Check]:
-    """Every check that applies. Both series are indexed by question id; NaN is unscored."""
+    """Every check of the similarity scores. Both series are indexed by question id; NaN is unscored.
+
+    ``recovered`` names the questions that fell, and came back up when they were asked again.
+    """
     new = scores.dropna()
-    n, missing = len(new), len(scores) - len(new)
-    few = f"Only {n} pairs were scored; the gate needs {MIN_CASES}."
-    gaps = f"{missing} of {len(scores)} pairs are unscored: over {MAX_MISSING:.0%}."
-    checks = [
-        _check("Scored pairs", f"{n}", f"at least {MIN_CASES}", n < MIN_CASES, "COULD_NOT_EVALUATE", few),
-        _check("Unscored pairs", f"{missing}", f"at most {MAX_MISSING:.0%}", too_many_missing(missing, n),
-               "COULD_NOT_EVALUATE", gaps),
-    ]  # fmt: skip
+    checks = list(_alone(new, len(scores) - len(new), limits))
+    # With too few scores of its own, a run says nothing about the baseline.
+    if baseline is None or worst(checks) == "COULD_NOT_EVALUATE":
+        return checks
+    checks += _against(new, baseline.dropna(), limits)
+    if worst(checks) == "COULD_NOT_EVALUATE":
+        return checks
+
+    gone = int((~baseline.index.isin(scores.index)).sum())
+    many = too_many_missing(gone, len(baseline) - gone)
+    reason = f"{gone} of the baseline's {len(baseline)} questions are no longer asked."
+    checks.append(
+        Check(
+            "Questions dropped", f"{gone}", f"at most {MAX_MISSING:.0%}", "REVIEW" if many else "PASS", reason
+        )
+    )
+    down = [str(question) for question in fallen(new, baseline, limits) if question not in recovered]
+    named = ", ".join(down[:5]) + (" and more" if len(down) > 5 else "")
+    reason = (
+        f"{len(down)} of the answers that were acceptable fell by {FALL} or more, and stayed down: {named}."
+    )
+    return [
+        *checks,
+        Check("Answers that broke", f"{len(down)}", "none", "REVIEW" if down else "PASS", reason),
+    ]
+
+
+def fallen(scores: "pd.Series[float]", baseline: "pd.Series[float]", limits: Limits) -> list[str]:
+    """The questions that were acceptable, and are now much lower."""
+    before = baseline.reindex(scores.index)
+    fell = (before >= limits.acceptable_variance) & (before - scores >= FALL - ROUNDING)
+    return scores.index[fell].tolist()
+
+
+def _alone(new: "pd.Series[float]", missing: int, limits: Limits) -> Iterator[Check]:
+    n = len(new)
+    outcome: Outcome = "COULD_NOT_EVALUATE" if n < MIN_CASES else "PASS"
+    reason = f"Only {n} pairs were scored; the gate needs {MIN_CASES}."
+    yield Check("Scored pairs", f"{n}", f"at least {MIN_CASES}", outcome, reason)
+
+    outcome = "COULD_NOT_EVALUATE" if too_many_missing(missing, n) else "PASS"
+    reason = f"{missing} of {n + missing} pairs are unscored: over {MAX_MISSING:.0%}."
+    yield Check("Unscored pairs", f"{missing}", f"at most {MAX_MISSING:.0%}", outcome, reason)
     if n:
         mean = new.mean()
-        low = _over(limits.min_mean, mean)
+        outcome = "BLOCK" if _over(limits.min_mean, mean) else "PASS"
         reason = f"The mean similarity, {mean:.3f}, is below min_mean, {limits.min_mean:g}."
-        checks.append(_check("Mean", f"{mean:.3f}", f"at least {limits.min_mean:g}", low, "BLOCK", reason))
+        yield Check("Mean", f"{mean:.3f}", f"at least {limits.min_mean:g}", outcome, reason)
     if limits.max_flagged is not None:
-        flagged, most = int((new < limits.acceptable_variance).sum()), limits.max_flagged
-        reason = f"{flagged} of {n} pairs drifted; max_flagged is {most}."
-        checks.append(
-            _check("Drifted pairs", f"{flagged}", f"at most {most}", flagged > most, "REVIEW", reason)
-        )
-    # With too few scores of its own, a run says nothing about the baseline.
-    return (
-        checks
-        if baseline is None or worst(checks) == "COULD_NOT_EVALUATE"
-        else checks + _against(new, baseline.dropna(), limits)
-    )
+        flagged = int((new < limits.acceptable_variance).sum())
+        outcome = "REVIEW" if flagged > limits.max_flagged else "PASS"
+        reason = f"{flagged} of {n} pairs drifted; max_flagged is {limits.max_flagged}."
+        yield Check("Drifted pairs", f"{flagged}", f"at most {limits.max_flagged}", outcome, reason)
 
 
-def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -> list[Check]:
+def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -> Iterator[Check]:
     shared = new.index.intersection(old.index).sort_values()
+    outcome: Outcome = "COULD_NOT_EVALUATE" if len(shared) < MIN_CASES else "PASS"
     reason = f"The baseline shares only {len(shared)} scored questions with this run. Accept a newer run."
-    few = len(shared) < MIN_CASES
-    overlap = _check(
-        "Shared questions", f"{len(shared)}", f"at least {MIN_CASES}", few, "COULD_NOT_EVALUATE", reason
-    )
-    if few:
-        return [overlap]
-    after, before = new[shared].to_numpy(float), old[shared].to_numpy(float)
+    yield Check("Shared questions", f"{len(shared)}", f"at least {MIN_CASES}", outcome, reason)
+    if outcome != "PASS":
+        return
+    before, after = old[shared].to_numpy(float), new[shared].to_numpy(float)
     drop, p = paired_drop(before, after)
-    dropped = not _over(MIN_DROP, drop)
-    paired = _check(
+    if drop >= MIN_DROP - ROUNDING and p <= REVIEW_P:
+        outcome = "BLOCK" if p <= BLOCK_P else "REVIEW"
+    yield Check(
         "Drop on the same questions",
         f"{drop:z.3f} (p = {p:.2g})",
         f"under {MIN_DROP}, or p over {REVIEW_P} (blocks at {BLOCK_P})",
-        dropped and p <= REVIEW_P,
-        "BLOCK" if p <= BLOCK_P else "REVIEW",
+        outcome,
         f"The same {len(shared)} questions dropped by {drop:.3f} on average (paired one-sided p = {p:.2g}).",
     )
-    ks, growth = ks_gap(old.to_numpy(float), new.to_numpy(float))[0], new.std() - old.std()
-    max_ks, max_growth = limits.max_ks, limits.max_std_increase
-    shifted, wider = _over(ks, max_ks), _over(growth, max_growth)
-    why = _explain_shift(before, after, max_ks) if shifted else ""
-    moved = f"The scores moved: KS is {ks:.3f}, above max_ks, {max_ks:g}. {why}"
-    grew = f"The standard deviation grew by {growth:.3f}; max_std_increase is {max_growth:g}."
-    return [
-        overlap,
-        paired,
-        _check("KS statistic", f"{ks:.3f}", f"at most {max_ks:g}", shifted, "REVIEW", moved),
-        _check("Growth of the spread", f"{growth:+z.3f}", f"at most {max_growth:g}", wider, "REVIEW", grew),
-    ]  # fmt: skip
+    if limits.chance == 1:
+        before, after = old.to_numpy(float), new.to_numpy(float)
+    yield from _shape(before, after, limits)
+
+
+def _shape(before: Floats, after: Floats, limits: Limits) -> Iterator[Check]:
+    """KS and the spread. Unless ``chance`` is 1, they count only for the worse, and beyond luck."""
+    ks, growth = ks_gap(before, after)[0], after.std(ddof=1) - before.std(ddof=1)
+    shifted, wider = _over(ks, limits.max_ks), _over(growth, limits.max_std_increase)
+    unless = "" if limits.chance == 1 else ", or no worse than chance"
+    if unless and (shifted or wider):
+        # If nothing changed, either of a question's two scores could have come from either run.
+        swapped = np.random.default_rng(0).random((_SWAPS, len(before))) < 0.5
+        swapped[0] = False
+        sinking = _downward_ks(before, after, swapped)
+        shifted = _over(sinking[0], limits.max_ks) and _rare(sinking, limits.chance)
+        growths = np.where(swapped, before, after).std(1) - np.where(swapped, after, before).std(1)
+        wider = wider and _over(_lowest(before), _lowest(after)) and _rare(growths, limits.chance)
+
+    reason = f"The scores moved: KS is {ks:.3f}, above max_ks, {limits.max_ks:g}."
+    threshold = f"at most {limits.max_ks:g}{unless}"
+    yield Check("KS statistic", f"{ks:.3f}", threshold, "REVIEW" if shifted else "PASS", reason)
+    reason = f"The standard deviation grew by {growth:.3f}; max_std_increase is {limits.max_std_increase:g}."
+    threshold = f"at most {limits.max_std_increase:g}{unless}"
+    yield Check("Growth of the spread", f"{growth:+z.3f}", threshold, "REVIEW" if wider else "PASS", reason)
+
+
+def dimension_check(
+    name: str, scores: pd.DataFrame, before: "pd.Series[float]", *, required: bool, floor: float | None
+) -> Check:
+    """One pass-or-fail dimension. ``before`` has the baseline's scores on it by question id, if any."""
+    rate = PassRate(floor).estimate(scores)
+    shown = "none graded" if np.isnan(rate.value) else f"{rate.value:.0%} pass"
+    needs = "all pass" if required else "no drop" if floor is None else f"at least {floor:.0%}"
+    failing = scores["id"][scores["value"] < 1].nunique()
+    ungraded = scores["id"][scores["value"].isna()].nunique()
+    n = scores["id"].nunique()
+    if required and failing:
+        return Check(
+            name, shown, needs, "BLOCK", f"{name} is required, and {failing} of {n} answers fail it."
+        )
+    if too_many_missing(ungraded, n - ungraded):
+        return Check(
+            name, shown, needs, "COULD_NOT_EVALUATE", f"{ungraded} of {n} answers lack a grade on {name}."
+        )
+    if required and ungraded:
+        return Check(
+            name, shown, needs, "BLOCK", f"{name} is required, and {ungraded} of {n} answers lack a grade."
+        )
+    if not rate.safe:
+        return Check(name, shown, needs, "BLOCK", f"On {name}, {rate.doubt}.")
+
+    after = scores["value"].fillna(0).groupby(scores["id"]).mean()
+    shared = after.index.intersection(before.dropna().index)
+    if len(shared) >= MIN_CASES:
+        drop, p = paired_drop(before[shared].to_numpy(float), after[shared].to_numpy(float))
+        if drop >= MIN_DROP and p <= BLOCK_P:
+            reason = f"On the same questions, the pass rate of {name} dropped by {100 * drop:.0f} points."
+            return Check(name, shown, needs, "REVIEW", reason)
+    return Check(name, shown, needs, "PASS")
 
 
 def paired_drop(before: Floats, after: Floats) -> tuple[float, float]:
@@ -130,40 +215,25 @@ def ks_gap(old: Floats, new: Floats) -> tuple[float, float]:
     return float(gaps.max()), float(points[gaps.argmax()])
 
 
-def _explain_shift(before: Floats, after: Floats, max_ks: float) -> str:
-    ks = ks_gap(before, after)[0]
-    if not _over(ks, max_ks):
-        return f"It comes from questions that only one run scored: on the shared ones, KS is {ks:.3f}."
-    drop, p = paired_drop(before, after)
-    if p <= REVIEW_P and not _over(MIN_DROP, drop):
-        return "The same questions dropped, so it does not look like noise."
-    if paired_drop(after, before)[1] <= REVIEW_P:
-        return f"It looks like an improvement: the same questions rose by {-drop:.3f}."
-    chance = _ks_by_chance(before, after)
-    if (chance >= ks - _ROUNDING).mean() <= REVIEW_P or not max_ks:
-        return "Chance alone is unlikely to explain it."
-    # KS noise shrinks with the square root of the number of questions.
-    enough = 10 * ceil(len(before) * (np.quantile(chance, 0.99) / max_ks) ** 2 / 10)
-    return (
-        f"It looks like noise: with {len(before)} questions, an unchanged system exceeds this limit in about "
-        f"{(chance > max_ks + _ROUNDING).mean():.0%} of runs. About {enough} questions would make that 1%."
-    )
-
-
-def _ks_by_chance(before: Floats, after: Floats) -> Floats:
-    """If nothing changed, either of a question's two scores could have come from either run."""
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (_SHUFFLES, len(before)))
-    scores = np.concatenate([before, after])
+def _downward_ks(before: Floats, after: Floats, swapped: np.ndarray) -> Floats:
+    """For each row of swaps, how far the share of new scores below some level exceeds that of old ones."""
+    signs = np.where(swapped, -1, 1).astype(np.int8)
+    scores = np.concatenate([after, before])
     order = scores.argsort()
     gaps = np.hstack([signs, -signs])[:, order].cumsum(axis=1, dtype=np.int32)
     last_of_equals = np.append(np.diff(scores[order]) > 0, True)
-    return np.asarray(np.abs(gaps[:, last_of_equals]).max(axis=1) / len(before))
+    return np.asarray(gaps[:, last_of_equals].max(axis=1) / len(before))
+
+
+def _rare(statistics: Floats, chance: float) -> bool:
+    """Whether the first, which is the one observed, is among the highest."""
+    return bool((statistics >= statistics[0] - ROUNDING).mean() <= chance)
+
+
+def _lowest(scores: Floats) -> float:
+    """The mean of the worst quarter. A spread that grows because some answers rose leaves it alone."""
+    return float(np.sort(scores)[: len(scores) // 4].mean())
 
 
 def _over(value: float, limit: float) -> bool:
-    # A value that equals its limit must not cross it by rounding.
-    return bool(value > limit + _ROUNDING)
-
-
-def _check(name: str, value: str, threshold: str, fails: bool, outcome: Outcome, reason: str) -> Check:
-    return Check(name, value, threshold, outcome if fails else "PASS", reason)
+    return bool(value > limit + ROUNDING)

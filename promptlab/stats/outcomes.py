@@ -1,4 +1,4 @@
-"""From comparison rows to one outcome for each case and dimension."""
+"""From scores to one outcome for each case and dimension, for a candidate against a baseline."""
 
 from typing import Any
 
@@ -7,48 +7,95 @@ import pandas as pd
 from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
+Flags = NDArray[np.bool_]
 
 POINTS = {"loss": 0.0, "tie": 0.5, "win": 1.0}
 """What each outcome adds to the preference for the candidate."""
 
 # Averaged repeats such as 0.1 and 0.9 miss an exact tie by rounding alone.
-_ROUNDING = 1e-12
+DIGITS = 12
 
 
-def case_outcomes(rows: pd.DataFrame, candidate: str, baseline: str) -> pd.DataFrame:
-    """Win, tie, loss or missing for the candidate, from the rows that compare the two names.
+class _Groups:
+    """Means over the rows that share their keys, several times as quick as pandas gives them."""
 
-    A case is a win or a loss only if both orders agree. ``flipped`` marks orders that disagreed, and
-    ``failed`` a case that only the candidate failed to answer.
-    """
-    leads = ((rows["model_a"] == candidate) & (rows["model_b"] == baseline)).to_numpy()
-    follows = ((rows["model_a"] == baseline) & (rows["model_b"] == candidate)).to_numpy()
-    rows, leads = rows[leads | follows], leads[leads | follows]
-    case = rows.groupby(["dimension", "id"], sort=False).ngroup().to_numpy()
-    frame = rows[["id", "dimension"]].iloc[np.unique(case, return_index=True)[1]].reset_index(drop=True)
+    def __init__(self, codes: NDArray[np.integer[Any]]) -> None:
+        self.codes = codes
+        self.firsts = np.unique(codes, return_index=True)[1]
 
-    def mean(values: Floats) -> Floats:
-        known = ~np.isnan(values)
-        total = np.bincount(case[known], values[known], len(frame))
-        count = np.bincount(case[known], minlength=len(frame))
+    def mean(self, values: Floats, among: Flags | bool = True) -> Floats:
+        known = ~np.isnan(values) & among
+        total = np.bincount(self.codes[known], values[known], len(self.firsts))
+        count = np.bincount(self.codes[known], minlength=len(self.firsts))
         return total / np.where(count > 0, count, np.nan)
 
-    def column(name: str) -> Floats:
-        return rows[name].to_numpy(float, na_value=np.nan) if name in rows else np.full(len(rows), np.nan)
+    def any(self, flags: Flags) -> Flags:
+        return np.bincount(self.codes[flags], minlength=len(self.firsts)) > 0
 
-    lean = (column("score") - 0.5) * np.where(leads, 1, -1)
-    first, second = (_side(mean(np.where(order, lean, np.nan))) for order in (leads, ~leads))
-    missing = np.isnan(first + second)
-    agreed = [missing, first + second == 2, first + second == -2]
-    frame["outcome"] = np.select(agreed, ["missing", "win", "loss"], "tie")
-    frame["flipped"] = ~missing & (first != second)
-    frame["failed"] = mean(column("candidate_failed")) > 0
-    frame["identical"] = mean(column("identical")) == 1
-    a_pass, b_pass = column("a_pass"), column("b_pass")
-    frame["baseline_pass"] = mean(np.where(leads, b_pass, a_pass))
-    frame["candidate_pass"] = mean(np.where(leads, a_pass, b_pass))
+
+def scores_between(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.DataFrame:
+    """The scores from setting these two against each other."""
+    names = [candidate, baseline]
+    one, other = scores["variant"], scores["compared_with"]
+    return scores[one.isin(names) & other.isin(names) & (one != other)]
+
+
+def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.DataFrame:
+    """Each case's ``value`` for the candidate, from 0 to 1: its mean over the repeats.
+
+    ``worst`` is that value with all that was not seen going against the candidate. ``flipped`` marks
+    orders that disagreed, and ``failed`` a case that only the candidate failed to answer.
+    """
+    scores = scores_between(scores, candidate, baseline)
+    case = scores.groupby(["dimension", "id"], sort=False).ngroup().to_numpy()
+    repeat, distinct = pd.factorize(scores["repeat"])
+    repeats = _Groups(pd.factorize(case * len(distinct) + repeat)[0])
+    each = _by_repeat(scores, repeats, ours=(scores["variant"] == candidate).to_numpy())
+    cases = _Groups(case[repeats.firsts])
+
+    frame = scores[["id", "dimension", "unit"]].iloc[repeats.firsts[cases.firsts]].reset_index(drop=True)
+    value = cases.mean(each["value"]).round(DIGITS)
+    frame["outcome"] = np.select([value > 0.5, value == 0.5, value < 0.5], ["win", "tie", "loss"], "missing")
+    frame["value"] = value
+    frame["worst"] = cases.mean(each["worst"]).round(DIGITS)
+    frame["flipped"] = cases.mean(each["flipped"]) >= 0.5
+    frame["failed"] = cases.any(each["failed"])
+    frame["ungraded"] = cases.any(each["ungraded"])
+    frame["identical"] = ~cases.any(~each["identical"])
+    frame["baseline_pass"] = cases.mean(each["baseline_pass"])
+    frame["candidate_pass"] = cases.mean(each["candidate_pass"])
     return frame
 
 
-def _side(lean: Floats) -> Floats:
-    return np.sign(np.where(np.abs(lean) < _ROUNDING, 0.0, lean))
+def _by_repeat(scores: pd.DataFrame, repeats: _Groups, ours: Flags) -> dict[str, Any]:
+    value = scores["value"].to_numpy(float)
+    alone = scores["against"].isna().to_numpy()
+    failed = scores["failed"].to_numpy(bool)
+    only_we_failed = repeats.any(failed & ours) & ~repeats.any(failed & ~ours)
+
+    # Answers that were graded one by one differ by their scores.
+    new, old = repeats.mean(value, alone & ours), repeats.mean(value, alone & ~ours)
+    lowest_new = np.where(only_we_failed, 0, np.nan_to_num(new))
+    highest_old = np.where(repeats.any(scores["error"].notna().to_numpy() & ~ours), 1, old)
+    worst_alone = 0.5 + (lowest_new - np.nan_to_num(highest_old, nan=1)) / 2
+
+    # Of two that were read side by side, one wins only if it does in both orders.
+    lean = np.sign(value - 0.5) * np.where(ours, 1, -1)
+    won, lost = (np.where(np.isnan(lean), np.nan, lean == side) for side in (1, -1))
+    wins = np.array([repeats.mean(won, ~alone & order) for order in (ours, ~ours)])
+    losses = np.array([repeats.mean(lost, ~alone & order) for order in (ours, ~ours)])
+    paired = 0.5 + (wins.min(0) - losses.min(0)) / 2
+    worst_paired = 0.5 + (np.nan_to_num(wins).min(0) - np.nan_to_num(losses, nan=1).min(0)) / 2
+    first, second = np.sign(wins - losses)
+
+    is_alone = repeats.any(alone)
+    return {
+        "value": np.where(is_alone, 0.5 + (new - old) / 2, paired),
+        "worst": np.where(is_alone, worst_alone, np.where(only_we_failed, 0, worst_paired)),
+        "flipped": np.where(np.isnan(paired), np.nan, first != second),
+        "failed": only_we_failed,
+        "ungraded": np.isnan(np.where(is_alone, new, paired)),
+        "identical": repeats.any(scores["identical"].to_numpy(bool) & ours),
+        "baseline_pass": old,
+        "candidate_pass": new,
+    }

@@ -5,20 +5,17 @@ from typing import Any
 
 import ipywidgets as w
 
-from promptlab.errors import PromptlabError
-from promptlab.inputs.dimensions import Dimension
-from promptlab.inputs.library import save_dimensions, saved_dimensions
+from promptlab import Dimension, PromptlabError, save_dimensions, saved_dimensions, suggest_dimensions
 from promptlab.inputs.suggestions import FEWEST, MOST, with_grader
 from promptlab.report.page import Table, Text, count
+from promptlab.run.rubric import Rubric
 from promptlab.widgets.parts import Field, Job, Panel, View, captioned, row, text_box
 from promptlab.widgets.state import Bench
-from promptlab.workflows.comparing import suggest_dimensions
-from promptlab.workflows.study import Study
 
 
 def current(bench: Bench) -> list[Dimension]:
     """The dimensions as the files have them now, so that an edit never undoes one made elsewhere."""
-    return list(Study(bench.path).dimensions)
+    return list(Rubric(bench.path).dimensions)
 
 
 def store(bench: Bench, dimensions: Iterable[Dimension]) -> None:
@@ -49,12 +46,14 @@ class _Row(w.VBox):  # type: ignore[misc]
         self.name.mirror(dimension.id)
         self.description.mirror(dimension.description)
         self.ticked.widget.disabled = bool(obstacle) and not chosen
-        self.name.widget.disabled = self.description.widget.disabled = not chosen
-        barred = " It needs another judge: see step 3." if obstacle and not chosen else ""
-        why = [Text((dimension.why or "Your own.") + barred, "quiet")]
-        self.why.show(
-            *why, *([Text(f"It cannot be graded: {obstacle}", "warning")] if obstacle and chosen else [])
-        )
+        self.name.widget.disabled = not chosen
+        self.description.widget.disabled = not chosen
+        why = [Text(dimension.why or "Your own.", "quiet")]
+        if obstacle and chosen:
+            why.append(Text(f"It cannot be graded: {obstacle}", "warning"))
+        elif obstacle:
+            why.append(Text("It needs another judge: see step 3.", "quiet"))
+        self.why.show(*why)
 
 
 class DimensionPanel(Panel):
@@ -65,16 +64,13 @@ class DimensionPanel(Panel):
         self._offered: dict[str, Dimension] = {}
         self._unticked: dict[str, Dimension] = {}
         self._removed: set[str] = set()
-        self._list, self._nudge = w.VBox(), View()
-        self.new_name, self.new_description = (
-            w.Text(placeholder="no_promises"),
-            w.Text(placeholder="Makes no promise outside the policy."),
-        )
-        self._tailor = self.button(
-            "Tailor with the judge", lambda: self._job.start(lambda _: self._tailored())
-        )
+        self._list = w.VBox()
+        self._nudge = View()
+        self.new_name = w.Text(placeholder="no_promises")
+        self.new_description = w.Text(placeholder="Makes no promise outside the policy.")
+        self.tailor = self.button("Tailor with the judge", lambda: self.job.start(lambda _: self._tailored()))
         self.add_button = self.button("Add", self._add)
-        self._job = Job(self, [self._tailor])
+        self.job = Job(self, [self.tailor])
         self.lay_out(
             self._nudge,
             self._list,
@@ -84,64 +80,58 @@ class DimensionPanel(Panel):
                 self.add_button,
             ),
             row(
-                self._tailor,
+                self.tailor,
                 self.button("Save these for other experiments", self._keep),
-                self._job.status,
+                self.job.status,
                 middle=True,
             ),
         )
-        bench.follow(self, self._refresh)
+        self.follow(bench, "readings", self._refresh)
 
     def _refresh(self) -> None:
-        if (study := self._bench.study) is None:
-            self._nudge.show(*self._bench.trouble())
+        if (rubric := self._bench.rubric) is None:
+            self._nudge.show(*self._bench.trouble)
             return
-        chosen = {dimension.id: dimension for dimension in study.dimensions}
+        chosen = {dimension.id: dimension for dimension in rubric.dimensions}
         library = [
             d.model_copy(update={"why": "You saved it from another experiment."}) for d in saved_dimensions()
         ]
         spare = {
             d.id: d
-            for d in [*study.suggestions, *library, *self._unticked.values()]
+            for d in [*rubric.suggestions, *library, *self._unticked.values()]
             if d.id not in self._removed
         }
         self._offered = {
-            name: with_grader(d, study.frame.columns) for name, d in (chosen | spare | chosen).items()
+            name: with_grader(d, rubric.setup.frame.columns) for name, d in (chosen | spare | chosen).items()
         }
         # Rows keep their place, so that none jumps from under the pointer.
         order = dict.fromkeys([*(name for name in self.rows if name in self._offered), *self._offered])
         self.rows = {name: self.rows.get(name) or _Row(self, self._bench, name) for name in order}
         for name, line in self.rows.items():
-            line.mirror(self._offered[name], name in chosen, study.obstacle(self._offered[name]))
+            line.mirror(self._offered[name], name in chosen, rubric.obstacle(self._offered[name]))
         self._list.children = list(self.rows.values())
-        self._tailor.disabled = study.judge.local or self._job.running
-        self._tailor.tooltip = (
-            "The local judge cannot write dimensions." if study.judge.local else "One call to the judge."
+        self.tailor.disabled = not rubric.setup.judge.writes or self.job.running
+        self.tailor.tooltip = (
+            "The local judge cannot write dimensions."
+            if not rubric.setup.judge.writes
+            else "One call to the judge."
         )
-        ticked, advised = f"{count(len(chosen), 'dimension')} ticked.", f"{FEWEST} to {MOST}"
-        if len(chosen) < FEWEST:
-            self._nudge.show(Text(f"{ticked} Aim for {advised}: add what the change might break.", "warning"))
-        elif len(chosen) > MOST:
-            self._nudge.show(
-                Text(
-                    f"{ticked} Aim for {advised}: each one costs calls, and raises the bar for the others.",
-                    "warning",
-                )
-            )
-        else:
-            self._nudge.show(Text(f"{ticked} {advised} is a good number.", "quiet"))
+        self._nudge.show(_advice(len(chosen)))
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        dimensions = self._bench.study.dimensions if self._bench.study else []
+        dimensions = self._bench.rubric.dimensions if self._bench.rubric else []
         table = View(
             Table(["Dimension", "A good answer…", "Why"], [[d.id, d.description, d.why] for d in dimensions])
         )
         return super()._repr_mimebundle_(**options) | {"text/html": table.value}
 
     def tick(self, name: str, ticked: bool) -> None:
-        others, self._unticked[name] = [d for d in current(self._bench) if d.id != name], self._offered[name]
+        self._unticked[name] = self._offered[name]
+        wanted = [d for d in current(self._bench) if d.id != name]
+        if ticked:
+            wanted.append(self._offered[name])
         try:
-            store(self._bench, [*others, *([self._offered[name]] if ticked else [])])
+            store(self._bench, wanted)
         except PromptlabError:
             self.rows[name].ticked.widget.value = not ticked
             raise
@@ -161,9 +151,26 @@ class DimensionPanel(Panel):
 
     def _tailored(self) -> None:
         found = suggest_dimensions(self._bench.path, tailor=True)
-        self._unticked |= {dimension.id: dimension for dimension in current(self._bench)}
-        store(self._bench, found)
+        rubric = Rubric(self._bench.path)
+        self._unticked |= {dimension.id: dimension for dimension in rubric.dimensions}
+        # Once dimensions are in the file or have been run, dropping one could hide a loss.
+        fixed = rubric.setup.experiment.dimensions or self._bench.result
+        kept = {d.id: d for d in rubric.dimensions} if fixed else {}
+        for dimension in found:
+            if dimension.id not in kept or kept[dimension.id] in rubric.suggestions:
+                kept[dimension.id] = dimension
+        store(self._bench, kept.values())
 
     def _keep(self) -> None:
         path = save_dimensions(current(self._bench))
         self.message.show(Text(f"Saved in {path}. Every workbench now offers them.", "quiet"))
+
+
+def _advice(n: int) -> Text:
+    ticked = f"{count(n, 'dimension')} ticked."
+    aim = f"{ticked} Aim for {FEWEST} to {MOST}:"
+    if n < FEWEST:
+        return Text(f"{aim} add what the change might break.", "warning")
+    if n > MOST:
+        return Text(f"{aim} each one costs calls, and raises the bar for the others.", "warning")
+    return Text(f"{ticked} {FEWEST} to {MOST} is a good number.", "quiet")

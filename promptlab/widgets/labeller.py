@@ -1,18 +1,14 @@
 """Blind labelling: two unnamed answers, and no sign of what the judge said."""
 
-from functools import partial
-
 import ipywidgets as w
 
-from promptlab.errors import PromptlabError
+from promptlab import Comparison, PromptlabError, load_run
 from promptlab.files import StrPath
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
 from promptlab.report.page import Card, Cards, Text, count
-from promptlab.results.comparison import Comparison
 from promptlab.stats.calibration import MIN_LABELS
-from promptlab.widgets.parts import Field, Panel, View, captioned, row
+from promptlab.widgets.parts import Choices, Field, Panel, View, captioned, row, visible
 from promptlab.workflows.labelling import LabelBook
-from promptlab.workflows.runs import load_run
 
 _CHOICES = {"left": "◀ Left is better", "tie": "Tie", "right": "Right is better ▶"}
 
@@ -34,12 +30,10 @@ class Labeller(Panel):
         rules = {d["id"] for d in result.about.dimensions if d.get("rule")}
         names = [name for name in result.findings if name not in rules] or list(result.findings)
         self.dimension = Field(self, w.Dropdown(options=names), lambda _: self._draw())
-        self.choices = {
-            choice: self.button(label, partial(self._choose, choice), primary=choice != "tie")
-            for choice, label in _CHOICES.items()
-        }
+        self.choices = Choices(self, _CHOICES, self._choose)
         self.undo = self.button("Undo", self._undo)
-        self._progress, self._pair = View(flex="1 1 240px"), View()
+        self._progress = View(flex="1 1 240px")
+        self._pair = View()
         # The buttons come before the texts, so that they stay put from one case to the next.
         self.lay_out(
             row(captioned("Dimension", self.dimension.widget, "0 1 240px"), self._progress),
@@ -50,7 +44,8 @@ class Labeller(Panel):
         self._draw()
 
     def _draw(self) -> None:
-        dimension, result = self.dimension.widget.value, self._book.result
+        dimension = self.dimension.widget.value
+        result = self._book.result
         self._current = self._book.upcoming(dimension)
         done = sum(name == dimension for name, _ in result.matched_labels.sample)
         goal = (
@@ -59,13 +54,14 @@ class Labeller(Panel):
             else "They correct the verdict; more make it sharper."
         )
         self._progress.show(Text(f"{count(done, 'label')} saved. {goal}", "quiet"))
-        self.undo.disabled = not self._book.can_undo
+        self.undo.disabled = not self._book.added(dimension)
         for button in self.choices.values():
-            button.disabled = self._current is None
+            visible(button, self._current)
         if self._current is None:
             self._pair.show(Text("Every case has a label."))
             return
-        case, sides = self._current.id, [("Left", self._current.left), ("Right", self._current.right)]
+        case = self._current.id
+        sides = [("Left", self._current.left), ("Right", self._current.right)]
         given = [("Criterion", self._criteria.get(dimension) or dimension), *result.browser.given(case)]
         self._pair.show(Cards([Card(case, [], given, sides, folded=result.browser.context(case))]))
 
@@ -75,5 +71,5 @@ class Labeller(Panel):
             self._draw()
 
     def _undo(self) -> None:
-        self._book.undo()
+        self._book.undo(self.dimension.widget.value)
         self._draw()

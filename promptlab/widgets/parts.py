@@ -1,13 +1,17 @@
 """The pieces that every panel is built from."""
 
+import base64
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from html import escape
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
+import traitlets
 
 from promptlab.errors import PromptlabError, Stopped
 from promptlab.models.loop import Monitor
@@ -15,6 +19,9 @@ from promptlab.redaction import redact_error
 from promptlab.report.html import fragment
 from promptlab.report.page import Block, Text
 
+DOUBLE_CLICK = 0.5
+_EXPORTS = {"html": ("Export report", ".html"), "markdown": ("Markdown", ".md"), "csv": ("CSV", ".csv")}
+_LINKED_UP_TO = 3_000_000
 _UNSET = object()
 
 
@@ -40,7 +47,19 @@ class Panel(w.VBox):  # type: ignore[misc]
 
     def lay_out(self, *children: w.Widget) -> None:
         style = w.HTML(f"<style>{_style()}</style>", layout={"display": "none"})
-        self.children = [style, *children, *([] if self.message in children else [self.message])]
+        if self.message not in children:
+            children = (*children, self.message)
+        self.children = [style, *children]
+
+    def follow(self, state: traitlets.HasTraits, trait: str, refresh: Callable[[], None]) -> None:
+        """Refresh now, and whenever the trait changes."""
+
+        def update(_: object = None) -> None:
+            with self.reporting():
+                refresh()
+
+        state.observe(update, trait)
+        update()
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -69,11 +88,9 @@ class Panel(w.VBox):  # type: ignore[misc]
 
         return handle
 
-    def button(
-        self, label: str, action: Callable[[], object], *, primary: bool = False, **more: Any
-    ) -> w.Button:
+    def button(self, label: str, action: Callable[[], object], *, primary: bool = False) -> w.Button:
         button = w.Button(
-            description=label, button_style="primary" * primary, layout={"width": "auto"}, **more
+            description=label, button_style="primary" if primary else "", layout={"width": "auto"}
         )
         button.on_click(self.handler(action))
         return button
@@ -91,7 +108,8 @@ class Field:
     """An input that mirrors a setting. Only the user's own changes are saved."""
 
     def __init__(self, panel: Panel, widget: w.ValueWidget, save: Callable[[Any], object]) -> None:
-        self.widget, self._save = widget, save
+        self.widget = widget
+        self._save = save
         self.known: Any = _UNSET
         self._filling = False
         self._changed = panel.handler(self.store)
@@ -119,25 +137,29 @@ class Field:
             finally:
                 self._filling = False
 
+    def relist(self, options: Sequence[Any]) -> None:
+        """Offer these, and keep the choice if it is among them."""
+        self.mirror(self.widget.value if self.widget.value in options else options[0], options)
+
 
 class Job:
     """Paid work on a thread, with progress and Stop. The click returns at once, so that Stop gets through."""
 
     def __init__(self, panel: Panel, starters: Sequence[w.Button]) -> None:
-        self._panel, self._starters = panel, starters
+        self._panel = panel
         self._monitor: Monitor | None = None
         self.thread: threading.Thread | None = None
-        self.stop_button = panel.button("Stop", self.stop, disabled=True)
-        self.bar = w.IntProgress(layout={"visibility": "hidden", "width": "180px"})
+        self.stop_button = panel.button("Stop", self.stop)
+        self.bar = w.IntProgress(layout={"width": "180px"})
         self.status = View(flex="1 1 240px")
+        self.controls = row(*starters, self.stop_button, self.bar, self.status, middle=True)
+        self._set(None)
+        for button in starters:
+            traitlets.dlink((self.stop_button, "disabled"), (button, "disabled"), lambda idle: not idle)
 
     @property
     def running(self) -> bool:
         return self._monitor is not None
-
-    @property
-    def controls(self) -> w.HBox:
-        return row(*self._starters, self.stop_button, self.bar, self.status, middle=True)
 
     def start(self, work: Callable[[Monitor], object]) -> None:
         if not self.running:
@@ -157,11 +179,10 @@ class Job:
         self._set(None)
 
     def _set(self, monitor: Monitor | None) -> None:
-        self._monitor, self.bar.value = monitor, 0
+        self._monitor = monitor
+        self.bar.value = 0
         self.bar.layout.visibility = "visible" if monitor else "hidden"
         self.stop_button.disabled = monitor is None
-        for button in self._starters:
-            button.disabled = monitor is not None
 
     def _show(self, monitor: Monitor) -> None:
         self.bar.value = 100 * monitor.done // max(monitor.total, 1)
@@ -175,7 +196,8 @@ class Pager:
     """Previous and Next over some number of cases."""
 
     def __init__(self, panel: Panel, draw: Callable[[], None]) -> None:
-        self.position, self._draw = 0, draw
+        self.position = 0
+        self._draw = draw
         self._back = panel.button("Previous", lambda: self._move(-1))
         self._on = panel.button("Next", lambda: self._move(1))
         self._label = View()
@@ -183,12 +205,72 @@ class Pager:
 
     def fit(self, total: int, nothing: str) -> None:
         self.position = max(0, min(self.position, total - 1))
-        self._back.disabled, self._on.disabled = self.position == 0, self.position >= total - 1
+        self._back.disabled = self.position == 0
+        self._on.disabled = self.position >= total - 1
         self._label.show(Text(f"{self.position + 1:,} of {total:,}" if total else nothing, "quiet"))
 
     def _move(self, step: int) -> None:
         self.position += step
         self._draw()
+
+
+class Choices(dict[str, w.Button]):
+    """Buttons that label a case. They rest after a click, so that a double click labels only one."""
+
+    def __init__(self, panel: Panel, labels: Mapping[str, str], choose: Callable[[str], None]) -> None:
+        self._choose = choose
+        for choice, label in labels.items():
+            self[choice] = panel.button(
+                label, functools.partial(self._click, choice), primary=choice != "tie"
+            )
+
+    def _click(self, choice: str) -> None:
+        # The browser may have sent the second click before it heard that the button is disabled.
+        if self[choice].disabled:
+            return
+        self._disable(True)
+        try:
+            self._choose(choice)
+        finally:
+            self.rest = threading.Timer(DOUBLE_CLICK, self._disable, [False])
+            self.rest.start()
+
+    def _disable(self, disabled: bool) -> None:
+        for button in self.values():
+            button.disabled = disabled
+
+
+class Exports:
+    """Buttons that write a result out, and offer the file for download."""
+
+    def __init__(self, panel: Panel, stem: Path, source: traitlets.HasTraits, trait: str) -> None:
+        self._stem = stem
+        self._done = View()
+        self.buttons = {
+            kind: panel.button(
+                label, functools.partial(self._write, source, trait, kind), primary=kind == "html"
+            )
+            for kind, (label, _) in _EXPORTS.items()
+        }
+        self.controls = row(*self.buttons.values(), self._done, middle=True).add_class("pl-apart")
+        # The link holds a copy of the file, which must not outlast the result that it tells of.
+        panel.follow(source, trait, self._done.show)
+
+    def _write(self, source: traitlets.HasTraits, trait: str, kind: str) -> None:
+        result = getattr(source, trait)
+        _, suffix = _EXPORTS[kind]
+        path = self._stem.with_name(self._stem.name + suffix)
+        content = getattr(result, f"to_{kind}")(path).encode()
+        done = fragment([Text(f"Wrote {path.name}, in {path.parent.name or 'this folder'}.", "quiet")])
+        # The kernel may be on another machine, so the browser gets a copy too.
+        if len(content) <= _LINKED_UP_TO:
+            address = f"data:application/octet-stream;base64,{base64.b64encode(content).decode()}"
+            done = done.replace(
+                "</p>", f' <a download="{escape(path.name)}" href="{address}">Download</a></p>'
+            )
+        # A run on another thread may have ended meanwhile.
+        if getattr(source, trait) is result:
+            self._done.value = done
 
 
 def row(*children: w.Widget, middle: bool = False) -> w.HBox:
@@ -198,7 +280,8 @@ def row(*children: w.Widget, middle: bool = False) -> w.HBox:
 
 def captioned(caption: str, widget: w.Widget, flex: str = "1 1 160px") -> w.VBox:
     """``caption`` must be our own words: ipywidgets typesets a label's dollar signs."""
-    widget.layout.width, widget.tooltip = "auto", caption
+    widget.layout.width = "auto"
+    widget.tooltip = caption
     return w.VBox([w.Label(caption).add_class("pl-caption"), widget], layout={"flex": flex, "min_width": "0"})
 
 

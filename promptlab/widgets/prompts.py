@@ -7,10 +7,10 @@ from pathlib import Path
 
 import ipywidgets as w
 
-from promptlab.errors import PromptlabError
+from promptlab import Experiment, PromptlabError
 from promptlab.files import digest, write_atomically
 from promptlab.inputs.editing import set_prompt
-from promptlab.inputs.experiment import BASELINE, Experiment
+from promptlab.inputs.experiment import BASELINE
 from promptlab.inputs.roles import ROLES, roles_text
 from promptlab.inputs.tables import read_table
 from promptlab.report.page import Text, count
@@ -29,14 +29,14 @@ def _is_experiment(path: Path) -> bool:
 class PromptPanel(Panel):
     def __init__(self, bench: Bench) -> None:
         super().__init__()
-        self._bench, self._rival = bench, next(iter(bench.experiment.rivals))
+        self._bench = bench
         self.baseline = Field(
             self, w.Textarea(rows=8), lambda text: self._save(BASELINE, self.baseline, text)
         )
         self.candidate = Field(
             self, w.Textarea(rows=8), lambda text: self._save(self._rival, self.candidate, text)
         )
-        self.rival = Field(self, w.Dropdown(), self._pick_rival)
+        self.rival = Field(self, w.Dropdown(), lambda _: self._refresh())
         self.intent = Field(
             self, text_box("Shorter answers that stay kind."), lambda text: bench.edit(intent=text or None)
         )
@@ -46,11 +46,9 @@ class PromptPanel(Panel):
             description="Upload cases", accept=",".join(_TABLES), layout={"width": "auto"}
         )
         self.upload.observe(self.handler(self._uploaded), "value")
-        self._rivals, self._diff, self._about_cases = (
-            captioned("Candidate to edit", self.rival.widget, "0 0 auto"),
-            View(),
-            View(),
-        )
+        self._rivals = captioned("Candidate to edit", self.rival.widget, "0 0 auto")
+        self._diff = View()
+        self._about_cases = View()
         self.lay_out(
             self._rivals,
             row(
@@ -69,49 +67,45 @@ class PromptPanel(Panel):
             ),
             self._about_cases,
         )
-        bench.follow(self, self._refresh)
+        self.follow(bench, "readings", self._refresh)
+
+    @property
+    def _rival(self) -> str:
+        return str(self.rival.widget.value)
 
     def _refresh(self) -> None:
-        experiment, study = self._bench.experiment, self._bench.study
-        self._rival = self._rival if self._rival in experiment.rivals else next(iter(experiment.rivals))
-        self.rival.mirror(self._rival, list(experiment.rivals))
-        visible(self._rivals, len(experiment.rivals) > 1)
+        experiment = self._bench.experiment
+        self.rival.relist(list(experiment.contenders))
+        visible(self._rivals, len(experiment.contenders) > 1)
         self.intent.mirror(experiment.intent)
         self._list_cases(experiment)
-        self._about_cases.show(*self._bench.trouble())
+        self._about_cases.show(*self._bench.trouble)
         for side, field in ((BASELINE, self.baseline), (self._rival, self.candidate)):
             source = experiment.sources.get(side)
             prompt = experiment.draft(side)
             field.widget.disabled = prompt is None
             field.mirror(f"The answers come from the {source}." if prompt is None else prompt)
-        if study:
-            roles = roles_text(study.frame.attrs["roles"])
+        if rubric := self._bench.rubric:
+            roles = roles_text(rubric.setup.frame.attrs["roles"])
             self._about_cases.show(
-                Text(f"{count(len(study.frame), 'case')}: {roles}.", "quiet"),
-                *(Text(n, "warning") for n in study.notes),
+                Text(f"{count(len(rubric.setup.frame), 'case')}: {roles}.", "quiet"),
+                *(Text(n, "warning") for n in rubric.setup.notes),
             )
-            self._diff.show(*study.diff(self._rival).blocks(full=False))
+            self._diff.show(*rubric.diff(self._rival).blocks(full=False))
 
     def _list_cases(self, experiment: Experiment) -> None:
         others = {self._bench.path.name, experiment.labels_path.name, f"{self._bench.stem.name}.csv"}
-        found = [
-            p.name
-            for p in sorted(experiment.folder.iterdir())
-            if p.suffix.lower() in _TABLES and p.name not in others
-        ]
-        found = [name for name in found if not _is_experiment(experiment.folder / name)]
+        tables = [path for path in sorted(experiment.folder.iterdir()) if path.suffix.lower() in _TABLES]
+        found = [path.name for path in tables if path.name not in others and not _is_experiment(path)]
         self.cases.mirror(str(experiment.cases), list(dict.fromkeys([*found, str(experiment.cases)])))
         columns: list[str] = []
-        # The cases may have failed to load just for want of this choice.
-        with suppress(PromptlabError):
-            columns = list(
-                (
-                    self._bench.study.frame if self._bench.study else read_table(experiment.cases_source)
-                ).columns
-            )
-        if self._bench.study:
-            taken = self._bench.study.frame.attrs["roles"].values()
-            columns = [c for c in columns if c in taken or c not in ROLES]
+        if rubric := self._bench.rubric:
+            taken = rubric.setup.frame.attrs["roles"].values()
+            columns = [c for c in rubric.setup.frame.columns if c in taken or c not in ROLES]
+        else:
+            # The cases may have failed to load just for want of this choice.
+            with suppress(PromptlabError):
+                columns = list(read_table(experiment.cases_source).columns)
         for role, field in self.roles.items():
             chosen = experiment.columns.get(role, _AUTOMATIC) or ""
             values = dict.fromkeys([_AUTOMATIC, "", *columns, chosen])
@@ -126,15 +120,11 @@ class PromptPanel(Panel):
                 )
             set_prompt(self._bench.path, side, text)
             field.known = text
-            if study := self._bench.study:
+            if rubric := self._bench.rubric:
                 texts = {"baseline": self.baseline.widget.value, "candidate": self.candidate.widget.value}
                 if not (self.baseline.widget.disabled or self.candidate.widget.disabled):
-                    self._diff.show(*replace(study.diff(self._rival), **texts).blocks(full=False))
+                    self._diff.show(*replace(rubric.diff(self._rival), **texts).blocks(full=False))
         self._bench.reload_soon()
-
-    def _pick_rival(self, name: str) -> None:
-        self._rival = name
-        self._refresh()
 
     def _pick_column(self, role: str, column: str) -> None:
         columns = {**self._bench.experiment.columns, role: column}
@@ -145,8 +135,10 @@ class PromptPanel(Panel):
     def _uploaded(self) -> None:
         if not self.upload.value:
             return
-        (file,), self.upload.value = self.upload.value, ()
-        path, content = self._bench.experiment.folder / Path(file["name"]).name, bytes(file["content"])
+        (file,) = self.upload.value
+        self.upload.value = ()
+        path = self._bench.experiment.folder / Path(file["name"]).name
+        content = bytes(file["content"])
         if path.exists() and path.read_bytes() != content:
             path = path.with_stem(f"{path.stem}-{digest(content.hex(), 6)}")
         write_atomically(path, content)

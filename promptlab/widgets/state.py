@@ -1,62 +1,56 @@
 """What the panels share. The files are the truth; this only holds the last reading of them."""
 
 import threading
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from promptlab.errors import PromptlabError
-from promptlab.inputs.comparisons import load_labels
-from promptlab.inputs.editing import edit
-from promptlab.inputs.experiment import Experiment
-from promptlab.report.page import Block, Text
-from promptlab.results.comparison import Comparison
-from promptlab.widgets.parts import Panel
-from promptlab.workflows.runs import history, load_run
-from promptlab.workflows.study import Study
+import traitlets
 
+from promptlab import Comparison, Experiment, PromptlabError, history, load_run
+from promptlab.inputs.editing import edit
+from promptlab.report.html import fragment
+from promptlab.report.page import Text
+from promptlab.run.rubric import Rubric
+from promptlab.widgets.parts import Panel, View
+from promptlab.workflows.runs import labelled
+
+STALE = Text("Stale: the settings or your code have changed since this run. Run again.", "warning")
 _TYPING_PAUSE = 0.5
 
 
-class Showing:
-    """A result on show, and the panels that follow it. Exports go to files that start with ``stem``."""
+class Showing(traitlets.HasTraits):
+    """A result on show. Exports go to files that start with ``stem``."""
+
+    result = traitlets.Instance(Comparison, allow_none=True)
+    standing = traitlets.Unicode()
+    """What to say above a result that is absent or out of date, as HTML."""
 
     def __init__(self, stem: Path, result: Comparison | None = None) -> None:
-        self.stem, self.result = stem, result
-        self.stale = False
-        self.lock = threading.RLock()
-        self._followers: list[tuple[Panel, Callable[[], None]]] = []
+        super().__init__(result=result)
+        self.stem = stem
 
-    def follow(self, panel: Panel, refresh: Callable[[], None]) -> None:
-        with self.lock, panel.reporting():
-            self._followers.append((panel, refresh))
-            refresh()
-
-    def show(self, result: Comparison | None) -> None:
-        with self.lock:
-            self.result = result
-            for panel, refresh in self._followers:
-                with panel.reporting():
-                    refresh()
-
-    def standing(self) -> list[Block]:
-        """What to say above a result that is absent or out of date."""
-        if self.result is None:
-            return [Text("There is no result yet. Press Run.", "quiet")]
-        return [Text("Stale: the settings have changed since this run. Run again.", "warning")] * self.stale
+    def standing_view(self) -> View:
+        view = View()
+        traitlets.dlink((self, "standing"), (view, "value"))
+        return view
 
 
 class Bench(Showing):
     """An experiment file, its latest run, and whether the two still match."""
 
+    readings = traitlets.Int()
+    """How often the files have been read. Panels that mirror them follow this."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path.with_name(f"{path.stem}-report"))
         self.path = path
         self.experiment = Experiment.load(path)
-        self.study: Study | None = None
-        self.problem = ""
-        self._labels_seen: object = False
+        self.rubric: Rubric | None = None
+        self.trouble: list[Text] = []
+        self.stale = False
+        self.panels: dict[object, Panel] = {}
+        self.lock = threading.RLock()
+        self._labels_seen: int | None = None
         self._timer: threading.Timer | None = None
 
     def edit(self, **changes: Any) -> None:
@@ -69,7 +63,7 @@ class Bench(Showing):
     def save_pending(self) -> None:
         """Before a paid run: it must use what the boxes show, such as a budget."""
         with self.lock:
-            for panel, _ in self._followers:
+            for panel in self.panels.values():
                 panel.save_pending()
 
     def reload_soon(self) -> None:
@@ -82,37 +76,41 @@ class Bench(Showing):
 
     def reload(self, result: Comparison | None = None) -> None:
         with self.lock:
-            self.study, self.problem, result = None, "", result or self.result
+            result = result or self.result
+            self.rubric = None
+            self.trouble = []
             try:
                 self.experiment = Experiment.load(self.path)
                 try:
-                    self.study = Study(self.experiment)
+                    self.rubric = Rubric(self.experiment)
                 finally:
                     result = self._latest(result)
             except PromptlabError as error:
-                self.problem = str(error)
-            self.stale = result is not None and (
-                self.study is None or self.study.fingerprint != result.about.fingerprint
-            )
-            self.show(result)
+                self.trouble = [Text(str(error), "warning")]
+            self.stale = result is not None and self.is_stale(result)
+            notes = list(self.trouble)
+            if result is None:
+                notes.append(Text("There is no result yet. Press Run.", "quiet"))
+            elif self.stale:
+                notes.append(STALE)
+            self.standing = fragment(notes) if notes else ""
+            self.result = result
+            self.readings += 1
 
-    def standing(self) -> list[Block]:
-        return [*self.trouble(), *super().standing()]
-
-    def trouble(self) -> list[Block]:
-        return [Text(self.problem, "warning")] if self.problem else []
+    def is_stale(self, result: Comparison) -> bool:
+        return self.rubric is None or self.rubric.is_stale(result.about)
 
     def _latest(self, shown: Comparison | None) -> Comparison | None:
         """A cell or the command line may have run it since, and another notebook may have added labels."""
-        attempts = [attempt for attempt in history(self.experiment) if not attempt.is_gate]
-        if attempts and (
-            shown is None or (shown.path != attempts[-1].path and shown.about.time < attempts[-1].about.time)
-        ):
-            found = load_run(self.experiment, attempts[-1].number)
-            shown = found if isinstance(found, Comparison) else shown
+        attempts = [attempt for attempt in history(self.experiment) if attempt.kind == "comparison"]
         path = self.experiment.labels_path
-        stamp = path.exists() and path.stat().st_mtime_ns
-        if shown and stamp != self._labels_seen:
-            shown = replace(shown, labels=load_labels(path) if stamp else None)
+        stamp = path.stat().st_mtime_ns if path.exists() else None
+        last = attempts[-1] if attempts else None
+        if last and (shown is None or (shown.path != last.path and shown.about.time < last.about.time)):
+            found = load_run(self.experiment, last.number)
+            assert isinstance(found, Comparison)
+            shown = found
+        elif shown and stamp != self._labels_seen:
+            shown = labelled(shown, self.experiment)
         self._labels_seen = stamp
         return shown

@@ -1,54 +1,70 @@
-"""Step 5: the table and the plots, slices, and blame for a dimension that got worse."""
+"""Steps 5 and 6: the table and the plots, slices and blame; and a browser for the cases behind them."""
 
 from functools import partial
 
 import ipywidgets as w
 
-from promptlab.errors import PromptlabError
+from promptlab import Comparison, PromptlabError, blame
 from promptlab.models.loop import Monitor
-from promptlab.report.page import Heading, Text
-from promptlab.results.blame import Blame
-from promptlab.results.comparison import Comparison
-from promptlab.results.comparison_page import statistics
-from promptlab.widgets.parts import Field, Job, Panel, View, captioned, row, visible
+from promptlab.report.page import Cards, Heading, Text
+from promptlab.widgets.parts import Choices, Exports, Field, Job, Pager, Panel, View, captioned, row, visible
 from promptlab.widgets.state import Bench, Showing
-from promptlab.workflows.blaming import blame, plan_blame
+from promptlab.workflows.blame import plan_blame
+from promptlab.workflows.labelling import LabelBook
 from promptlab.workflows.runs import replace_candidate
-from promptlab.workflows.study import Study
 
-NO_CHOICE = "(none)"
+_OUTCOMES = {
+    "Candidate lost or failed": "failures",
+    "Candidate won": "win",
+    "Tie": "tie",
+    "Orders disagreed": "flipped",
+    "Missing": "missing",
+    "All": "all",
+}
+_WINNERS = {"baseline": "Baseline", "tie": "Tie", "candidate": "Candidate"}
+_NO_CHOICE = "(none)"
+_ANY = "(any)"
+_VALUES_LISTED = 500
 
 
 class TablePanel(Panel):
     def __init__(self, state: Showing) -> None:
         super().__init__()
-        self._state, self._drawn = state, object()
-        self._standing, self._table, self._slices = View(), View(), View()
-        self.rival = Field(self, w.Dropdown(), lambda name: state.show(state.result and state.result[name]))
+        self._state = state
+        self._table, self._slices = View(), View()
+        self.rival = Field(self, w.Dropdown(), self._pick_rival)
         self.column = Field(self, w.Dropdown(), lambda _: self._slice())
         self._rivals = row(captioned("Candidate", self.rival.widget, "0 1 240px"))
         self._slicer = row(captioned("Slice by a case column", self.column.widget, "0 1 240px"))
         self.blame = BlamePanel(state) if isinstance(state, Bench) else w.VBox()
         self.lay_out(
-            self._standing, self._rivals, self._table, self.blame, self._slicer, self.message, self._slices
+            state.standing_view(),
+            self._rivals,
+            self._table,
+            self.blame,
+            self._slicer,
+            self.message,
+            self._slices,
         )
-        state.follow(self, self._refresh)
+        self.follow(state, "result", self._refresh)
+
+    def _pick_rival(self, name: str) -> None:
+        assert self._state.result
+        self._state.result = self._state.result[name]
 
     def _refresh(self) -> None:
         result = self._state.result
-        self._standing.show(*self._state.standing())
-        visible(self._rivals, result and len(result.rivals) > 1)
+        visible(self._rivals, result and len(result.by_candidate) > 1)
         visible(self._slicer, result and result.browser.columns)
-        if result is not None and result is not self._drawn:
-            self._drawn, columns = result, [NO_CHOICE, *result.browser.columns]
-            self._table.show(*statistics(result))
-            self.rival.mirror(result.candidate, list(result.rivals))
-            self.column.mirror(self.column.known if self.column.known in columns else NO_CHOICE, columns)
+        if result:
+            self._table.show(*result.statistics())
+            self.rival.mirror(result.candidate, list(result.by_candidate))
+            self.column.relist([_NO_CHOICE, *result.browser.columns])
             self._slice()
 
     def _slice(self) -> None:
         self._slices.show()
-        if self._state.result and (column := self.column.widget.value) != NO_CHOICE:
+        if self._state.result and (column := self.column.widget.value) != _NO_CHOICE:
             # A column that cannot be sliced is no unsaved setting, and must not hold up the next run.
             with self.reporting():
                 self._slices.show(*self._state.result.slices(column).blocks(full=False))
@@ -59,28 +75,23 @@ class BlamePanel(Panel):
 
     def __init__(self, bench: Bench) -> None:
         super().__init__()
-        self._bench, self._dimension = bench, ""
+        self._bench = bench
+        self._dimension = ""
         self._shown: Comparison | None = None
-        self._found: Blame | None = None
-        self.offers, self._cost, self._report = row(), View(), View()
+        self._suggestion: str | None = None
+        self.offers = row()
+        self._cost, self._report = View(), View()
         self.job = Job(self, [self.button("Run blame", lambda: self.job.start(self._run), primary=True)])
-        self._controls = self.job.controls
         self.adopt = row(self.button("Use the candidate without it", self._adopt))
-        self.lay_out(self.offers, self._cost, self._controls, self.message, self._report, self.adopt)
-        bench.follow(self, self._refresh)
+        self.lay_out(self.offers, self._cost, self.job.controls, self.message, self._report, self.adopt)
+        self.follow(bench, "readings", self._refresh)
+        self.follow(bench, "result", self._refresh)
 
     def _refresh(self) -> None:
         result = None if self._bench.stale else self._bench.result
         if (result is None or result is not self._shown) and not self.job.running:
             self._shown = result
-            prompted = result and all(
-                result.about.prompts.get(side) is not None for side in (result.baseline, result.candidate)
-            )
-            worse = (
-                [name for name, f in result.findings.items() if f.final.verdict == "WORSE"]
-                if result and prompted
-                else []
-            )
+            worse = _blamable(result) if result else []
             self.offers.children = [
                 self.button(f"Which edit harmed {name}?", partial(self._offer, name)) for name in worse
             ]
@@ -89,7 +100,7 @@ class BlamePanel(Panel):
     def _reset(self, *, offered: bool) -> None:
         self._cost.show()
         self._report.show()
-        visible(self._controls, offered)
+        visible(self.job.controls, offered)
         visible(self.adopt, False)
 
     def _offer(self, dimension: str) -> None:
@@ -98,23 +109,115 @@ class BlamePanel(Panel):
             self._dimension = dimension
             self._reset(offered=True)
             self._cost.show(
-                Heading(f"Undo each edit in turn, and judge {dimension}"), *cost.blocks(full=False)[:2]
+                Heading(f"Undo each edit in turn, and judge {dimension}"), *cost.blocks(full=False)
             )
 
     def _run(self, monitor: Monitor) -> None:
         assert self._shown
         self._bench.save_pending()
-        self._found = blame(
-            self._bench.path, self._dimension, candidate=self._shown.candidate, progress=monitor
-        )
+        found = blame(self._bench.path, self._dimension, candidate=self._shown.candidate, progress=monitor)
+        self._suggestion = found.suggestion
         self._reset(offered=False)
-        self._report.show(*self._found.blocks(full=False))
-        visible(self.adopt, self._found.suggestion is not None)
+        self._report.show(*found.blocks(full=False))
+        visible(self.adopt, found.suggestion is not None)
 
     def _adopt(self) -> None:
-        assert self._shown and self._found and self._found.suggestion is not None
-        if Study(self._bench.path).fingerprint != self._shown.about.fingerprint:
+        blamed = self._shown
+        assert blamed and self._suggestion is not None
+        self._bench.reload()
+        if self._bench.is_stale(blamed):
             raise PromptlabError("The settings have changed since blame ran. Remove that edit by hand.")
-        replace_candidate(self._bench.path, self._found.suggestion, self._shown.candidate)
+        replace_candidate(self._bench.path, self._suggestion, blamed.candidate)
         self._bench.reload()
         self.message.show(Text("The candidate no longer has that edit. Run again to check it."))
+
+
+def _blamable(result: Comparison) -> list[str]:
+    if any(result.about.prompts.get(side) is None for side in (result.baseline, result.candidate)):
+        return []
+    # Blame asks the judge, which cannot trace a loss that only people's labels show.
+    return [name for name, f in result.findings.items() if f.final.verdict == f.raw.verdict == "WORSE"]
+
+
+class FailurePanel(Panel):
+    def __init__(self, state: Showing) -> None:
+        super().__init__()
+        self._state = state
+        self._drawn: Comparison | None = None
+        self._summary, self._card, self._question = View(), View(), View()
+        self.dimension, self.column, self.value = (
+            Field(self, w.Dropdown(), lambda _: self._filter()) for _ in range(3)
+        )
+        self.outcome = Field(self, w.Dropdown(options=_OUTCOMES), lambda _: self._filter())
+        self.search = Field(self, w.Text(placeholder="input or answer"), lambda _: self._filter())
+        self.pager = Pager(self, self._draw)
+        self.calls = Choices(self, _WINNERS, self._label)
+        self._calls = row(self._question, *self.calls.values(), middle=True)
+        self.exports = Exports(self, state.stem, state, "result")
+        filters = {
+            "Dimension": self.dimension,
+            "Outcome": self.outcome,
+            "Case column": self.column,
+            "Its value": self.value,
+            "Search": self.search,
+        }
+        self._browser = w.VBox(
+            [
+                row(*(captioned(name, field.widget, "1 1 130px") for name, field in filters.items())),
+                self.pager.controls,
+                self._card,
+                self._calls,
+                self.exports.controls,
+            ],
+        )
+        self.lay_out(state.standing_view(), self._summary, self._browser)
+        self.follow(state, "result", self._refresh)
+
+    def _refresh(self) -> None:
+        result = self._state.result
+        visible(self._browser, result)
+        if result:
+            same_run = self._drawn is not None and self._drawn.about is result.about
+            self._drawn = result
+            self._summary.show(result.banner(), *result.remarks())
+            self.dimension.relist([_ANY, *result.findings])
+            self.column.relist([_ANY, *result.browser.columns])
+            self._filter(self.pager.position if same_run else 0)
+
+    def _filter(self, position: int = 0) -> None:
+        assert self._drawn
+        browser = self._drawn.browser
+        column = self.column.widget.value
+        values = [] if column == _ANY else sorted(browser.values(column).unique())
+        self.value.relist([_ANY, *values[:_VALUES_LISTED]])
+        self.value.widget.disabled = column == _ANY
+        dimension = self.dimension.widget.value
+        value = self.value.widget.value
+        self._rows = browser.select(
+            None if dimension == _ANY else dimension,
+            self.outcome.widget.value,
+            None if value == _ANY else (column, value),
+            self.search.widget.value,
+        )
+        self._ids = self._rows["id"].unique()
+        self.pager.position = position
+        self._draw()
+
+    def _draw(self) -> None:
+        assert self._drawn
+        self.pager.fit(len(self._ids), "No case matches.")
+        shown = self._rows[self._rows["id"].isin(self._ids[self.pager.position : self.pager.position + 1])]
+        self._card.show(Cards(self._drawn.browser.cards(shown)))
+        judged = shown[shown["outcome"] != "missing"]
+        visible(self._calls, len(judged) and isinstance(self._state, Bench))
+        if len(judged):
+            self._asked = judged.iloc[0]
+            self._question.show(
+                Text(f"Which is better on {self._asked['dimension']}, in your view?", "quiet")
+            )
+
+    def _label(self, winner: str) -> None:
+        assert self._drawn and isinstance(self._state, Bench)
+        book = LabelBook(self._drawn, self._state.experiment.labels_path)
+        book.add(self._asked["dimension"], self._asked["id"], winner)
+        self._state.result = book.result

@@ -6,18 +6,15 @@ from typing import Any, TypeVar, cast
 
 import ipywidgets as w
 
-from promptlab.errors import PromptlabError
+from promptlab import Comparison, PromptlabError
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
-from promptlab.results.comparison import Comparison
-from promptlab.widgets.attempts import HistoryPanel
 from promptlab.widgets.dimensions import DimensionPanel
-from promptlab.widgets.failures import FailurePanel
 from promptlab.widgets.graders import GraderPanel
 from promptlab.widgets.parts import Panel
 from promptlab.widgets.prompts import PromptPanel
-from promptlab.widgets.running import OneCasePanel, RunPanel
+from promptlab.widgets.running import HistoryPanel, OneCasePanel, RunPanel
 from promptlab.widgets.state import Bench, Showing
-from promptlab.widgets.verdicts import TablePanel
+from promptlab.widgets.verdicts import FailurePanel, TablePanel
 
 P = TypeVar("P", bound=Panel)
 
@@ -30,7 +27,7 @@ _STEPS: dict[str, type[Panel]] = {
     "6 Failures": FailurePanel,
 }
 # A cell that is run again gets the same panels, so a run in progress keeps its Stop button.
-_benches: dict[Path, tuple[Bench, dict[object, Panel]]] = {}
+_benches: dict[Path, Bench] = {}
 
 
 class Workbench:
@@ -51,8 +48,9 @@ class Workbench:
                 f"This experiment differs from {path.name}, which the workbench runs. Edit the file."
             )
         if path.resolve() not in _benches:
-            _benches[path.resolve()] = Bench(path), {}
-        (self._bench, self._panels), self._stop_early = _benches[path.resolve()], stop_early
+            _benches[path.resolve()] = Bench(path)
+        self._bench = _benches[path.resolve()]
+        self._stop_early = stop_early
 
     def _panel(self, kind: type[P]) -> P:
         self._bench.reload()
@@ -61,9 +59,10 @@ class Workbench:
     def _built(self, kind: Callable[..., P]) -> P:
         options = {"stop_early": self._stop_early} if kind is RunPanel else {}
         key = (kind, *options.values())
-        if key not in self._panels:
-            self._panels[key] = kind(self._bench, **options)
-        return cast(P, self._panels[key])
+        with self._bench.lock:
+            if key not in self._bench.panels:
+                self._bench.panels[key] = kind(self._bench, **options)
+        return cast(P, self._bench.panels[key])
 
     @property
     def prompts(self) -> PromptPanel:
@@ -110,5 +109,6 @@ class Explorer(Panel):
     def __init__(self, result: Comparison, stem: str = "report") -> None:
         super().__init__()
         state = Showing(Path(stem).absolute(), result)
-        self.table, self.failures = TablePanel(state), FailurePanel(state)
+        self.table = TablePanel(state)
+        self.failures = FailurePanel(state)
         self.lay_out(self.table, self.failures)

@@ -1,9 +1,8 @@
 """Steps 5 and 6 alone, on any judge's comparison rows."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, get_args
 
 import pandas as pd
 
@@ -12,17 +11,13 @@ from promptlab.frames import Frame
 from promptlab.inputs.cases import load_cases
 from promptlab.inputs.cells import as_text
 from promptlab.inputs.comparisons import load_comparisons, load_labels
-from promptlab.inputs.tables import Source, find_column, place
-from promptlab.results.about import About
-from promptlab.results.comparison import ROWS_FORMAT, Comparison
+from promptlab.inputs.prompts import case_list, in_units
+from promptlab.inputs.tables import Source, find_column
 from promptlab.results.labels import check_labels
+from promptlab.run.record import Run, RunInfo, scores_from
 from promptlab.stats.intervals import MAX_RESAMPLES, MIN_RESAMPLES, N_RESAMPLES
-from promptlab.stats.verdicts import Sampling
-
-_FLAGS = ("identical", "candidate_failed", "required")
-_NUMBERS = ("a_pass", "b_pass", "margin")
-_BOOLEANS = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0", ""], False)
-_OURS = (*_FLAGS, *_NUMBERS, "sampling", "a_hash", "b_hash", "judge", "dropped")
+from promptlab.workflows.comparison import Comparison
+from promptlab.workflows.labelling import with_labels
 
 
 def analyze(
@@ -50,58 +45,27 @@ def analyze(
         raise PromptlabError(f"The margin is {margin}. Give a share between 0 and 0.5, such as 0.1.")
     rows = load_comparisons(comparisons)
     source = rows.attrs["source"]
-    rows = _own_columns(rows)
     _check_names(rows, source, candidate, baseline)
-    result = Comparison(
-        Frame(rows if margin is None else rows.assign(margin=margin)),
-        candidate,
-        baseline,
-        _rivals(rows, candidate, baseline),
-        labels=None if labels is None else load_labels(labels),
-        about=About(experiment=source),
-        n_resamples=n_resamples,
-        seed=seed,
-    )
-    _check_matches(result, source)
-    return result if cases is None else _with_texts(result, cases, columns)
+    unconfirmed = "unconfirmed" in rows and bool(rows.pop("unconfirmed").any())
+    scores = scores_from(rows if margin is None else rows.assign(margin=margin), baseline)
+    run = Run(None, None, scores, RunInfo(experiment=source, unconfirmed=unconfirmed))
+    if cases is not None:
+        run = _with_texts(run, (baseline, candidate), cases, columns)
+    found = None if labels is None else load_labels(labels)
+    result = Comparison(run, candidate, baseline, _tried(rows, candidate, baseline), found, n_resamples, seed)
+    if result.scores.empty:
+        raise PromptlabError(
+            f'{source}: no row compares "{candidate}" with "{baseline}". Name a pair that was judged.'
+        )
+    if found is not None and len(found):
+        _check_ids(found, "labels", result.scores)
+        check_labels(found, (baseline, candidate))
+    if isinstance(labels, str | os.PathLike) and result.answer_hashes:
+        return with_labels(result, labels)
+    return result
 
 
-def _own_columns(rows: pd.DataFrame) -> pd.DataFrame:
-    """Our exports say how each dimension was graded. Another tool's "margin" may mean anything."""
-    formats = set(map(str, rows["format"].tolist())) if "format" in rows else set()
-    if newer := {name for name in formats if name.startswith("promptlab")} - {ROWS_FORMAT}:
-        raise PromptlabError(f"{rows.attrs['source']} has the format {listing(newer)}. Upgrade promptlab.")
-    # A result's own frame has these two, and carries no format.
-    if ROWS_FORMAT not in formats and not {"candidate_failed", "sampling"} <= set(rows.columns):
-        return rows.drop(columns=list(_OURS), errors="ignore")
-    for name in {*_FLAGS, *_NUMBERS, "sampling"} & set(rows.columns):
-        values: list[Any] = []
-        try:
-            for cell in rows[name].tolist():
-                values.append(_own_value(name, cell))
-        except (ValueError, TypeError, KeyError):
-            where = place(rows, rows.index[len(values)])
-            raise PromptlabError(
-                f'{where}: "{name}" cannot be "{as_text(cell)[:60]}". Export the rows again.'
-            ) from None
-        rows[name] = values
-    return rows
-
-
-@lru_cache(typed=True)
-def _own_value(name: str, cell: Any) -> Any:
-    text = as_text(cell).strip().lower()
-    if name in _FLAGS:
-        return _BOOLEANS[text]
-    if name in _NUMBERS:
-        value = float(text.replace(",", ".") or "nan")
-        if value < 0 or value > (0.5 if name == "margin" else 1):
-            raise ValueError(value)
-        return value
-    return get_args(Sampling)[get_args(Sampling).index(text or "fixed")]
-
-
-def _rivals(rows: pd.DataFrame, candidate: str, baseline: str) -> tuple[str, ...]:
+def _tried(rows: pd.DataFrame, candidate: str, baseline: str) -> tuple[str, ...]:
     """The candidates that shared one of our runs, and so share its allowance for luck."""
     if "sampling" not in rows:
         return ()
@@ -122,19 +86,8 @@ def _check_names(rows: pd.DataFrame, source: str, candidate: str, baseline: str)
             )
 
 
-def _check_matches(result: Comparison, source: str) -> None:
-    if result.rows.empty:
-        raise PromptlabError(
-            f'{source}: no row compares "{result.candidate}" with "{result.baseline}". '
-            "Name a pair that was judged."
-        )
-    if result.labels is not None and len(result.labels):
-        _check_ids(result.labels, "labels", result)
-        check_labels(result.labels, (result.baseline, result.candidate))
-
-
-def _check_ids(table: pd.DataFrame, kind: str, result: Comparison) -> None:
-    theirs, ours = table["id"], result.rows["id"]
+def _check_ids(table: pd.DataFrame, kind: str, scores: pd.DataFrame) -> None:
+    theirs, ours = table["id"], scores["id"]
     if not theirs.isin(ours).any():
         raise PromptlabError(
             f"{table.attrs['source']}: no id is in the comparisons. Use the same ids in both. "
@@ -142,20 +95,28 @@ def _check_ids(table: pd.DataFrame, kind: str, result: Comparison) -> None:
         )
 
 
-def _with_texts(result: Comparison, source: Source, columns: Mapping[str, str] | None) -> Comparison:
-    sides = (result.baseline, result.candidate)
+def _with_texts(run: Run, sides: tuple[str, str], source: Source, columns: Mapping[str, str] | None) -> Run:
     cases = load_cases(source, columns, answers=sides)
-    _check_ids(cases, "cases", result)
+    _check_ids(cases, "cases", run.scores)
     found = {side: column for side in sides if (column := find_column(cases, side))}
     outputs = [
         {"id": case, "variant": side, "repeat": 0, "text": as_text(text), "error": None}
         for side, column in found.items()
         for case, text in zip(cases["id"], cases[column], strict=True)
     ]
-    about = replace(
-        result.about, columns=cases.attrs["roles"], sources={s: f"column {c}" for s, c in found.items()}
+    # What was asked is not known here, so only cases with the same answers too are taken as identical.
+    related = in_units(case_list(cases), found.values(), cases.attrs["roles"].get("group"))
+    units = {case.id: case.unit for case in related if case.unit != case.id}
+    scores = (
+        run.scores.assign(unit=run.scores["id"].map(units).fillna(run.scores["unit"]))
+        if units
+        else run.scores
     )
-    return replace(result, cases=cases, outputs=Frame(outputs) if len(found) == 2 else None, about=about)
+    sources = {side: f"column {column}" for side, column in found.items()}
+    about = replace(
+        run.about, columns=cases.attrs["roles"], sources=sources, answer_columns=list(found.values())
+    )
+    return Run(cases, Frame(outputs) if len(found) == 2 else None, scores, about)
 
 
 def self_test() -> list[str]:

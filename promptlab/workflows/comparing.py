@@ -1,31 +1,46 @@
 """The comparison, and its steps one by one."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import pandas as pd
 
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import digest
-from promptlab.graders import keyless, tailoring
-from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, names_experiment
+from promptlab.graders import tailoring
+from promptlab.graders.base import Answered
+from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, as_experiment, names_experiment
+from promptlab.inputs.prompts import Case
+from promptlab.inputs.settings import HOSTED_JUDGE
 from promptlab.inputs.suggestions import MOST, ranked_dimensions, with_grader
-from promptlab.models import loop
 from promptlab.models.loop import Monitor
-from promptlab.results.comparison import Comparison
-from promptlab.results.steps import Dimensions, Plan, PromptDiff, Sample
-from promptlab.results.storage import save_comparison
-from promptlab.workflows.answers import Answerer, truncation_notes
-from promptlab.workflows.held_back import Part, choose_part
-from promptlab.workflows.planning import rehearse
-from promptlab.workflows.runs import history, run_path
-from promptlab.workflows.study import Study
-from promptlab.workflows.trial import Contest, Trial, instructions, outputs_frame
+from promptlab.report.page import Block, Card, Cards, count
+from promptlab.report.result import Presentable
+from promptlab.results.labels import check_labels
+from promptlab.run import store
+from promptlab.run.engine import Engine, Task
+from promptlab.run.history import history, run_path
+from promptlab.run.plan import Plan, dry_run
+from promptlab.run.record import outputs_frame
+from promptlab.run.rubric import Dimensions, Rubric
+from promptlab.run.setup import Setup
+from promptlab.stats.intervals import detectable_preference
+from promptlab.stats.sampling import lot
+from promptlab.suggest.changes import PromptDiff
+from promptlab.workflows.comparison import Comparison
+from promptlab.workflows.labelling import read_labels
+from promptlab.workflows.runs import labelled
+
+FEWEST_IN_A_PART = 15
 
 
 def diff_prompts(baseline: ExperimentLike, candidate: str | None = None, intent: str = "") -> PromptDiff:
     """Step 1, from the texts of two prompts, or from an experiment and, if it has several, a candidate."""
     if candidate is not None and isinstance(baseline, str) and not names_experiment(baseline):
         return PromptDiff(baseline, candidate, intent)
-    return Study(baseline).diff(candidate)
+    experiment = as_experiment(baseline)
+    return Rubric(experiment).diff(experiment.contender(candidate or next(iter(experiment.contenders))))
 
 
 def suggest_dimensions(
@@ -38,39 +53,44 @@ def suggest_dimensions(
         if tailor:
             raise PromptlabError("Tailoring needs a judge. Pass the experiment.")
         return Dimensions(ranked_dimensions(source, ["context"] if source.has_context else [])[:MOST])
-    study = Study(source)
+    experiment = as_experiment(source)
     if candidate is not None:
-        only = study.experiment.rivals[study.candidate(candidate)]
-        study = Study(study.experiment.replace(candidate=only, candidates={}))
+        only = experiment.contenders[experiment.contender(candidate)]
+        experiment = experiment.replace(candidate=only, candidates={})
+    rubric = Rubric(experiment)
+    setup, drafts = rubric.setup, rubric.suggested()
     if not tailor:
-        return study.suggested()
-    if study.judge.local:
+        return drafts
+    if not setup.judge.writes:
         raise PromptlabError(
-            f"The local judge cannot write dimensions. Set a judge such as `{keyless.HOSTED_JUDGE}`."
+            f"The local judge cannot write dimensions. Set a judge such as `{HOSTED_JUDGE}`."
         )
-
-    async def ask() -> Dimensions:
-        async with study.session([study.judge], Monitor()) as session:
-            found = await tailoring.tailor(session, study.judge, study.diff(), study.suggested())
-        return Dimensions(with_grader(dimension, study.frame.columns) for dimension in found)
-
-    return loop.run(ask())
+    judge, change = setup.judge.model, diff_prompts(experiment)
+    found = setup.call(lambda session: tailoring.tailor(session, judge, change, drafts), [judge])
+    return Dimensions(with_grader(dimension, setup.frame.columns) for dimension in found)
 
 
 def choose_graders(experiment: ExperimentLike) -> Dimensions:
     """Step 3: a run's dimensions, each with its grader, checked against the cases and the judge."""
-    study = Study(experiment)
-    return Dimensions(
-        (grader.dimension.model_copy(update={"why": ""}) for grader in study.graders()), study.dimensions.note
-    )
+    rubric = Rubric(experiment)
+    _engine(rubric, [])
+    return Dimensions((d.model_copy(update={"why": ""}) for d in rubric.dimensions), rubric.dimensions.note)
 
 
 def plan(experiment: ExperimentLike, *, confirm: bool = False, refresh: bool = False) -> Plan:
     """The calls, tokens and price of ``compare``, and the smallest effect it can detect. No call is made."""
-    study = Study(experiment)
-    part = choose_part(study, confirm=confirm)
-    trial, _ = _trial(study, part, refresh), study.labels()
-    return rehearse(study, trial, [part.note])
+    rubric = Rubric(experiment)
+    setup = rubric.setup
+    part = choose_part(setup, confirm=confirm)
+    engine = _engine(rubric, part.cases)
+    _check_labels(setup.experiment)
+    found = dry_run(setup, engine, part.notes, refresh=refresh)
+    tests = len(rubric.dimensions) * len(setup.experiment.contenders)
+    reach = detectable_preference(len({case.unit for case in part.cases}), tests)
+    suggested = ["They are suggested, and later runs keep them. List `dimensions` to choose your own."]
+    return replace(
+        found, detectable_preference=reach, remarks=[] if setup.experiment.dimensions else suggested
+    )
 
 
 def compare(
@@ -86,70 +106,59 @@ def compare(
     """Run all six steps, and save the run.
 
     ``stop_early`` stops judging a dimension once it is settled. ``confirm`` runs on the held-back
-    cases. ``refresh`` fetches the answers again. ``dask`` is a Client or a scheduler's address.
+    cases. ``refresh`` fetches the answers and the verdicts again. ``dask`` is a Client or its address.
     """
-    study = Study(experiment)
-    part = choose_part(study, confirm=confirm)
-    trial, labels = _trial(study, part, refresh), study.labels()
-    monitor = trial.execute(study, progress, dask, stop_early=stop_early, seed=seed)
-    about = study.about(
-        monitor,
-        judged=trial.judged,
-        fingerprint=study.fingerprint,
-        dimensions=[dimension.written() for dimension in study.dimensions],
-        notes=[*filter(None, [part.note]), *study.notes, *truncation_notes(trial.answerers)],
+    rubric = Rubric(experiment)
+    setup = rubric.setup
+    part = choose_part(setup, confirm=confirm)
+    engine = _engine(rubric, part.cases)
+    _check_labels(setup.experiment)
+    setup.call(
+        lambda session: engine.run(session, stop_early=stop_early, seed=seed),
+        setup.models(engine),
+        progress,
+        dask,
+        refresh=refresh,
+    )
+    unconfirmed = bool(setup.experiment.held_back) and part.name != "held-back"
+    run = setup.record(
+        engine,
+        rubric.dimensions,
+        notes=part.notes,
         part=part.name,
         held_back_uses=part.uses,
+        unconfirmed=unconfirmed,
     )
-    names = tuple(study.experiment.rivals)
-    result = Comparison(
-        trial.judgments(), names[0], BASELINE, names, study.frame, trial.outputs(), labels, about, seed=seed
-    )
-    return _saved(result.leader(), study.experiment)
+    names = tuple(setup.experiment.contenders)
+    result = labelled(Comparison(run, names[0], BASELINE, names, seed=seed), setup.experiment)
+    return _saved(result.leader(), setup.experiment)
 
 
-def try_case(
-    experiment: ExperimentLike, case: str | None = None, *, progress: bool | Monitor = False
-) -> Sample:
-    """Every side's answer to one case, by default the first. A later run reuses the replies."""
-    study = Study(experiment)
-    cases = {found.id: found for found in choose_part(study, confirm=False).cases}
-    if (chosen := cases.get(next(iter(cases)) if case is None else str(case))) is None:
-        raise PromptlabError(f'No case to iterate on has the id "{case}". {did_you_mean(str(case), cases)}')
-    sides = [Answerer(study, name) for name in study.prompts]
-
-    async def answer() -> Sample:
-        async with study.session(study.models(judged=False), monitor) as session:
-            outputs = await loop.together(*(side.answer(session, chosen, 0) for side in sides))
-        return Sample(chosen.question, outputs_frame(outputs))
-
-    with loop.watching(progress) as monitor:
-        return loop.run(answer(), monitor)
-
-
-def _trial(study: Study, part: Part, refresh: bool) -> Trial:
-    graders = study.graders()
-    sides = {name: Answerer(study, name, refresh=refresh) for name in study.prompts}
-    told = {name: instructions(study, name) for name in study.experiment.rivals}
-    contests = [
-        Contest(sides[BASELINE], sides[name], grader, told[name]) for name in told for grader in graders
-    ]
-    return Trial(contests, part.cases, study.experiment.repeats)
+def _engine(rubric: Rubric, cases: Sequence[Case]) -> Engine:
+    experiment, variants = rubric.setup.experiment, rubric.setup.variants
+    if experiment.baseline is None:
+        raise PromptlabError(
+            f"{experiment.name}: a comparison needs a `baseline`. "
+            "Add one, or run this file with `promptlab gate`."
+        )
+    if not rubric.dimensions:
+        raise PromptlabError(f"{experiment.name}: {rubric.dimensions.note}")
+    tasks = []
+    for name in experiment.contenders:
+        graders = [
+            *(rubric.grader(dimension, name) for dimension in rubric.dimensions),
+            Answered(rubric.dimensions),
+        ]
+        tasks += [Task((variants[BASELINE], variants[name]), grader) for grader in graders]
+    return Engine(cases, tasks, range(experiment.repeats))
 
 
 def _saved(result: Comparison, experiment: Experiment) -> Comparison:
     assert result.outputs is not None
     about, attempts = result.about, history(experiment).attempts
-    labelled = sorted(result.matched_labels.sample.items())
-    content = digest(
-        [
-            about.fingerprint,
-            about.part,
-            result.judgments["score"].tolist(),
-            result.outputs["text"].tolist(),
-            labelled,
-        ]
-    )
+    labels = sorted(result.matched_labels.sample.items())
+    found = [result.run.scores["value"].tolist(), result.outputs["text"].tolist()]
+    content = digest([about.fingerprint, about.code, about.part, *found, labels, result.decision])
     # Running a notebook again is no new attempt, but every look at the held-back cases counts.
     if (
         attempts
@@ -157,8 +166,90 @@ def _saved(result: Comparison, experiment: Experiment) -> Comparison:
         and not about.spend["calls"]
         and about.part != "held-back"
     ):
-        return result.saved_at(attempts[-1].path)
-    try:
-        return result.saved_at(save_comparison(result, run_path(experiment, about), content))
-    except PromptlabError as error:
-        return replace(result, about=replace(about, notes=[*about.notes, f"This run is not saved. {error}"]))
+        path = attempts[-1].path
+    else:
+        try:
+            path = store.write(result.to_saved(content), run_path(experiment, about))
+        except PromptlabError as error:
+            about.notes.append(f"This run is not saved. {error}")
+            return result
+    # In place, since a copy would work out every verdict again.
+    object.__setattr__(result, "path", path)
+    return result
+
+
+@dataclass(frozen=True)
+class Part:
+    """The cases that a run uses. ``uses`` counts the runs that saw the held-back ones, this one included."""
+
+    name: str
+    cases: list[Case]
+    uses: int
+    notes: list[str]
+
+
+def choose_part(setup: Setup, *, confirm: bool) -> Part:
+    """Cases are held back from iteration, to confirm the chosen prompt on ones that it was not fitted to."""
+    experiment, cases = setup.experiment, setup.cases
+    if not experiment.held_back:
+        if confirm:
+            raise PromptlabError(
+                f"{experiment.name} holds no cases back. Add `held_back: true`, iterate, and then confirm."
+            )
+        return Part("all", cases, 0, [])
+    held = [case for case in cases if lot(case.unit, "held back") < experiment.held_back]
+    rest = [case for case in cases if lot(case.unit, "held back") >= experiment.held_back]
+    if min(len(held), len(rest)) < FEWEST_IN_A_PART:
+        note = (
+            f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back, since each part needs "
+            f"{FEWEST_IN_A_PART}. Add cases, or remove `held_back`."
+        )
+        return Part("all", cases, 0, [note])
+    # A run on all the cases saw the held-back ones too.
+    uses = sum(a.kind == "comparison" and a.about.part != "iteration" for a in history(experiment))
+    if confirm:
+        wear = " Each use makes them less of a fresh test." if uses else ""
+        note = f"These are the {len(held):,} held-back cases, now used {count(uses + 1, 'time')}.{wear}"
+        return Part("held-back", held, uses + 1, [note])
+    note = (
+        f"Unconfirmed: these are the {len(rest):,} iteration cases. Confirm the prompt that you choose "
+        f"on the {len(held):,} held back, so far used {count(uses, 'time')}."
+    )
+    return Part("iteration", rest, uses, [note])
+
+
+@dataclass(frozen=True, repr=False)
+class Sample(Presentable):
+    """Every side's answer to one case, ungraded."""
+
+    case: Case
+    outputs: pd.DataFrame
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        sides = [
+            (row["variant"], row["text"])
+            if pd.isna(row["error"])
+            else (f"{row['variant']} failed", row["error"])
+            for row in self.outputs.to_dict("records")
+        ]
+        return [Cards([Card(self.case.id, [], [("Input", self.case.question)], sides)])]
+
+
+def try_case(
+    experiment: ExperimentLike, case: str | None = None, *, progress: bool | Monitor = False
+) -> Sample:
+    """Every side's answer to one case, by default the first. A later run reuses the replies."""
+    setup = Setup(experiment)
+    cases = {found.id: found for found in choose_part(setup, confirm=False).cases}
+    if (chosen := cases.get(next(iter(cases)) if case is None else str(case))) is None:
+        raise PromptlabError(f'No case to iterate on has the id "{case}". {did_you_mean(str(case), cases)}')
+    variants = list(setup.variants.values())
+    models = [variant.model for variant in variants if variant.model]
+    outputs = setup.call(lambda session: Engine([], []).answer(session, chosen, variants), models, progress)
+    return Sample(chosen, outputs_frame(outputs))
+
+
+def _check_labels(experiment: Experiment) -> None:
+    labels = read_labels(experiment.labels_path)
+    if labels is not None and len(experiment.contenders) == 1:
+        check_labels(labels, (BASELINE, experiment.contender()))

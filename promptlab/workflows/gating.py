@@ -1,40 +1,105 @@
 """The QA release gate, and accepting a run as its baseline."""
 
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
+
+import pandas as pd
 
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, digest, refuse_overwriting, state_folder
 from promptlab.frames import Frame
-from promptlab.graders.keyless import Unreadable
-from promptlab.graders.similarity import Scorer
+from promptlab.graders.judge import SIMILARITY
 from promptlab.inputs.editing import edit
 from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
-from promptlab.inputs.prompts import Case
-from promptlab.models import loop
+from promptlab.inputs.suggestions import with_grader
 from promptlab.models.cache import Cache
 from promptlab.models.loop import Monitor
-from promptlab.models.request import CallError
 from promptlab.models.session import Session
-from promptlab.results.about import now
-from promptlab.results.regression import RegressionRun
-from promptlab.results.storage import read_run, save_gate
-from promptlab.workflows.answers import Answerer, truncation_notes
-from promptlab.workflows.runs import run_path
-from promptlab.workflows.study import Study
+from promptlab.run import store
+from promptlab.run.engine import Engine, Task
+from promptlab.run.history import run_path
+from promptlab.run.plan import Plan, dry_run
+from promptlab.run.record import Run, now
+from promptlab.run.rubric import Rubric
+from promptlab.run.variants import ColumnSolver
+from promptlab.stats.drift import ASK_AGAIN, FALL
+from promptlab.workflows.regression import ASKED_AGAIN, RegressionRun
+from promptlab.workflows.runs import load_run
 
-Run = RegressionRun | StrPath
+GateRun = RegressionRun | StrPath
 
-_UNSCORED = dict.fromkeys(["similarity_score", "justification", "drift_reason", "judge", "dropped"])
+
+class _Gate:
+    """One variant, scored for similarity and on the file's pass-or-fail dimensions."""
+
+    def __init__(self, rubric: Rubric) -> None:
+        setup, experiment = rubric.setup, rubric.setup.experiment
+        self.setup, self.variant = setup, setup.variants[experiment.contender()]
+        rubric.check_cases(SIMILARITY, "the gate")
+        prompt = experiment.judge_prompt.prompt(experiment.folder) if experiment.judge_prompt else None
+        if experiment.judge_prompt and prompt is None:
+            raise PromptlabError(f"{experiment.name}: judge_prompt takes {{file: ...}} or {{text: ...}}.")
+        self.similarity, self.prompt_hash = setup.judge.similarity(
+            prompt, experiment.thresholds.acceptable_variance
+        )
+
+        dimensions = [with_grader(dimension, setup.frame.columns) for dimension in experiment.dimensions]
+        self.dimensions = [dimension for dimension in dimensions if setup.judge.grades_alone(dimension)]
+        self.notes = []
+        if others := [dimension.id for dimension in dimensions if dimension not in self.dimensions]:
+            self.notes.append(f"Not applied, since they need two sides to compare: {', '.join(others)}.")
+        graders = [
+            self.similarity,
+            *(rubric.grader(dimension, self.variant.name) for dimension in self.dimensions),
+        ]
+        tasks = [Task([self.variant], grader) for grader in graders]
+        self.engine = Engine(setup.cases, tasks, range(experiment.repeats))
+
+    def result(self, baseline: RegressionRun | None) -> RegressionRun:
+        run = self.setup.record(self.engine, self.dimensions, notes=self.notes)
+        if resumed := sum(output.cached for output in self.engine.outputs.values()):
+            run.about.notes.append(f"{resumed:,} answers come from a run that was interrupted.")
+        # A baseline is kept in git, so it holds no more of the cases than it needs.
+        cases = Frame(
+            [(c.id, c.question, c.references) for c in self.setup.cases],
+            columns=["id", "input", "references"],
+        )
+        return RegressionRun(
+            replace(run, cases=cases), self.setup.experiment.thresholds, self.prompt_hash, baseline
+        )
+
+    async def ask_again(self, session: Session, result: RegressionRun) -> RegressionRun:
+        """Give each question that fell fresh chances, until it recovers or luck is ruled out."""
+        if isinstance(self.variant.solver, ColumnSolver) or result.exit_code in (1, 2):
+            return result
+        again, first = replace(self.variant, name=ASKED_AGAIN), self.setup.experiment.repeats
+        for repeat in range(first, first + ASK_AGAIN):
+            down = set(result.still_down)
+            if not down:
+                break
+            engine = Engine(
+                [c for c in self.setup.cases if c.id in down], [Task([again], self.similarity)], [repeat]
+            )
+            await engine.run(session)
+            outputs = Frame(pd.concat([result.outputs, engine.answers()], ignore_index=True))
+            scores = Frame(pd.concat([result.run.scores, engine.scores()], ignore_index=True))
+            result = replace(result, run=Run(result.cases, outputs, scores, result.about))
+        return result
+
+
+def plan_gate(experiment: ExperimentLike) -> Plan:
+    """The calls, tokens and price of ``gate``. No call is made."""
+    work = _Gate(Rubric(experiment))
+    again = f"A question that falls by {FALL} is asked up to {ASK_AGAIN} more times."
+    return replace(dry_run(work.setup, work.engine, work.notes, fresh=True), remarks=[again])
 
 
 def gate(
     experiment: ExperimentLike,
     *,
-    baseline: Run | Literal[False] | None = None,
+    baseline: GateRun | Literal[False] | None = None,
     save: StrPath | None = None,
     dask: Any = None,
     progress: bool | Monitor = True,
@@ -44,51 +109,42 @@ def gate(
     ``baseline`` replaces the experiment's ``baseline_run``; False runs with none. The run is recorded
     in ``.promptlab/runs``, and also at ``save``.
     """
-    study = Study(experiment)
-    experiment, earlier = study.experiment, _baseline(study.experiment, baseline, save)
+    experiment = as_experiment(experiment)
+    earlier = _baseline(experiment, baseline, save)
     refuse_overwriting(experiment.files, [save])
-    study.require("reference", "the gate")
-    own_prompt = experiment.judge_prompt.prompt(experiment.folder) if experiment.judge_prompt else None
-    if experiment.judge_prompt and own_prompt is None:
-        raise PromptlabError(f"{experiment.name}: judge_prompt takes {{file: ...}} or {{text: ...}}.")
-    scorer = Scorer(study.judge, own_prompt, experiment.thresholds.acceptable_variance)
-    side = Answerer(study, study.candidate())
-    resume_key = digest([experiment.name, study.answers_fingerprint])
+    work = _Gate(Rubric(experiment))
+    setup = work.setup
+    resume_key = digest([experiment.name, setup.fingerprint()])
 
-    async def score_all() -> list[dict[str, Any]]:
-        async with study.session(study.models(judged=True), monitor, dask) as session:
-            side.salt, monitor.total = session.cache.begin(resume_key), len(study.cases)
-            return await session.each(
-                study.cases, lambda case: _score(session, side, scorer, case, experiment.repeats)
-            )
+    async def evaluate(session: Session) -> RegressionRun:
+        session.salt = session.cache.begin(resume_key)
+        await work.engine.run(session)
+        return await work.ask_again(session, work.result(earlier))
 
-    with loop.watching(progress) as monitor:
-        scored = Frame(loop.run(score_all(), monitor)).astype({"similarity_score": float})
-    notes = [*study.notes, *truncation_notes([side])]
-    if resumed := sum(output.cached for output in side.outputs.values()):
-        notes.append(f"{resumed:,} answers come from a run that was interrupted.")
-    about = study.about(monitor, judged=True, fingerprint=study.answers_fingerprint, notes=notes)
-    record = run_path(experiment, about)
-    run = RegressionRun(scored, experiment.thresholds, about, scorer.prompt_hash, earlier, path=record)
-    save_gate(run, record)
+    result = setup.call(evaluate, setup.models(work.engine), progress, dask)
+    result.about.spend.update(vars(setup.spend))
+    result = replace(result, path=run_path(experiment, result.about))
+    store.write(result.to_saved(), run_path(experiment, result.about))
     # Only now are the answers safe without the cache.
     with closing(Cache(state_folder(experiment.folder))) as cache:
         cache.finish(resume_key)
     if save is not None:
-        save_gate(run, save)
-    return run
+        store.write(result.to_saved(), save)
+    return result
 
 
-def accept(experiment: ExperimentLike, run: Run, note: str = "") -> RegressionRun:
+def accept(experiment: ExperimentLike, run: GateRun, note: str = "") -> RegressionRun:
     """Make a run the baseline, and record the reviewer's note in it. Nothing else replaces a baseline."""
     experiment, run = as_experiment(experiment), _opened(run)
     record = run_path(experiment, run.about)
     # Thresholds that were tried out afterwards must not rewrite what the gate decided.
-    recorded = _opened(record) if record.exists() else run
-    accepted = {"time": now(), "note": note, "decision": recorded.decision}
-    alone = replace(run, baseline=None, accepted=accepted)
+    original = _opened(record) if record.exists() else run
+    acceptances = [*original.acceptances, {"time": now(), "note": note, "decision": original.decision}]
+    alone = replace(run, baseline=None, recorded={}, acceptances=acceptances)
     if alone.decision == "COULD_NOT_EVALUATE":
         raise PromptlabError(f"This run cannot be a baseline. {alone.reasons[0]} Run the gate again.")
+    if original.decision == "BLOCK" and not note.strip():
+        raise PromptlabError("This run was blocked. Give a note that says why it is acceptable.")
     target = experiment.folder / (experiment.baseline_run or "baseline.jsonl")
     taken = target.exists() and target.resolve() != Path(run.path or "").resolve()
     if taken and experiment.baseline_run is None:
@@ -96,16 +152,16 @@ def accept(experiment: ExperimentLike, run: Run, note: str = "") -> RegressionRu
             f"{target} may be another gate's baseline. "
             f"Name this one's file with `baseline_run` in {experiment.name}."
         )
-    save_gate(alone, target)
+    store.write(alone.to_saved(), target)
     # The next acceptance replaces the baseline's file, so each also leaves a record of its own.
-    save_gate(replace(recorded, accepted=accepted), record)
+    store.write(replace(original, acceptances=acceptances).to_saved(), record)
     if experiment.baseline_run is None and experiment.path:
         edit(experiment.path, baseline_run=target.name)
     return replace(alone, path=target)
 
 
-def _opened(run: Run) -> RegressionRun:
-    opened = run if isinstance(run, RegressionRun) else read_run(run)
+def _opened(run: GateRun) -> RegressionRun:
+    opened = run if isinstance(run, RegressionRun) else load_run(run)
     if not isinstance(opened, RegressionRun):
         raise PromptlabError(
             f"{run} is a comparison. Name a run of the gate, as `promptlab gate --save` writes."
@@ -114,7 +170,7 @@ def _opened(run: Run) -> RegressionRun:
 
 
 def _baseline(
-    experiment: Experiment, chosen: Run | Literal[False] | None, save: StrPath | None
+    experiment: Experiment, chosen: GateRun | Literal[False] | None, save: StrPath | None
 ) -> RegressionRun | None:
     stored = experiment.baseline_run and experiment.folder / experiment.baseline_run
     in_use = [
@@ -132,44 +188,4 @@ def _baseline(
             f"then `promptlab accept {experiment.name} first.jsonl`."
         )
     source = stored if chosen is None else chosen
-    return replace(_opened(source), baseline=None) if source else None
-
-
-async def _score(
-    session: Session, side: Answerer, scorer: Scorer, case: Case, repeats: int
-) -> dict[str, Any]:
-    """The score is the mean over the repeats, and the rest of the row is from the worst of them."""
-    rows = await loop.together(
-        *(_score_once(session, side, scorer, case, repeat) for repeat in range(repeats))
-    )
-    scores = [row["similarity_score"] for row in rows if row["error"] is None]
-    shown = min(rows, key=lambda row: 2 if row["error"] else row["similarity_score"])
-    failures = [row["error"] for row in rows if row["failed"]]
-    return shown | {
-        # The mean of equal scores can differ from them by rounding, which KS would see as a shift.
-        "similarity_score": round(fmean(scores), 9) if scores else None,
-        "failed": bool(failures),
-        "error": failures[0] if failures else shown["error"],
-    }
-
-
-async def _score_once(
-    session: Session, side: Answerer, scorer: Scorer, case: Case, repeat: int
-) -> dict[str, Any]:
-    output = await side.answer(session, case, repeat)
-    row = {
-        "id": case.id,
-        "question": case.question,
-        "references": case.references,
-        "answer": output.text,
-    } | _UNSCORED
-    row |= {key: value for key, value in asdict(output).items() if key not in ("text", "variant", "repeat")}
-    if output.text is None:
-        return row | {"failed": True}
-    try:
-        verdict, judge, dropped = await scorer.score(session, case, output.text)
-    except CallError as error:
-        # The references are English, so an answer that is not must not slip by as merely unscored.
-        return row | {"error": error.message, "failed": isinstance(error, Unreadable)}
-    found = [verdict.score, verdict.justification, verdict.drift_reason, judge, dropped]
-    return row | dict(zip(_UNSCORED, found, strict=True)) | {"failed": False}
+    return replace(_opened(source), baseline=None, recorded={}) if source else None

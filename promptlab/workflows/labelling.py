@@ -1,16 +1,170 @@
-"""Collecting people's labels: blind, in a random order, and saved one by one."""
+"""People's labels: tying imported ones to their answers, and collecting new ones blind."""
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, TypeVar
+
+import pandas as pd
+from pydantic import BaseModel, ValidationError
 
 from promptlab.errors import PromptlabError, check_known
 from promptlab.files import StrPath, write_atomically
+from promptlab.inputs.cells import as_name
 from promptlab.inputs.comparisons import load_labels
 from promptlab.inputs.text import read_text
-from promptlab.results.comparison import Comparison
-from promptlab.results.labels import VERSION, labelling_order
+from promptlab.results.labels import (
+    MAX_NEW,
+    VERSION,
+    Label,
+    check_labels,
+    is_imported,
+    labelling_order,
+    preferred,
+)
+from promptlab.run import store
 from promptlab.stats.sampling import lot
+from promptlab.workflows.comparison import Comparison
+
+T = TypeVar("T")
+
+_WINNERS = ("baseline", "candidate", "tie")
+
+
+class _Meeting(BaseModel):
+    """A line of the lock file: the run that some imported labels first met."""
+
+    version: Literal[1] = 1
+    labels: dict[str, str]
+    """For each label, what it says of that run's answers."""
+    cases: list[str]
+
+
+def read_labels(path: Path) -> pd.DataFrame | None:
+    """The file's labels, if it exists. Call it before paying, so that a damaged file stops the run."""
+    if not path.exists():
+        return None
+    _read_lock(path)
+    return load_labels(path)
+
+
+def with_labels(result: Comparison, path: StrPath, saved_runs: Sequence[Path] = ()) -> Comparison:
+    """The result with the file's labels. ``saved_runs`` are the experiment's comparisons, oldest first.
+
+    An imported label belongs to the answers that it first met. That is recorded beside the file, in
+    NAME.lock, which can go into git; the file itself is never written.
+    """
+    path = Path(path)
+    labels = read_labels(path)
+    if labels is None:
+        return result.with_labels(None)
+    several = len(result.candidates) > 1
+    if not several:
+        check_labels(labels, (result.baseline, result.candidate))
+    imported = [label for label in labels.to_dict("records") if is_imported(label)]
+    if not imported:
+        return result.with_labels(labels)
+    meetings = _read_lock(path)
+    # With several candidates, nothing says which one a new label is for.
+    if not several and (new := list(_first_meetings(imported, meetings, result, saved_runs))):
+        meetings += new
+        try:
+            write_atomically(_lock_path(path), "".join(f"{m.model_dump_json()}\n" for m in meetings))
+        except PromptlabError as error:
+            # A paid run must still be saved, and then holds the same record.
+            result.about.notes.append(str(error))
+
+    _mark(labels, meetings, set(_case_ids(result)))
+    if several:
+        # A winner may be the name of a side that the other candidates' comparisons do not have.
+        labels.loc[~labels["winner"].str.casefold().isin(_WINNERS), "first_met"] = None
+    return result.with_labels(labels)
+
+
+def _mark(labels: pd.DataFrame, meetings: list[_Meeting], cases: set[str]) -> None:
+    """Add what each label said of the answers that it first met, and whether the cases have outgrown it."""
+    names = [_identity(label) for label in labels.to_dict("records")]
+    unlabelled = cases - set(labels["id"])
+    first_met: dict[str, str] = {}
+    outgrown: dict[str, bool] = {}
+    for meeting in reversed(meetings):
+        first_met |= meeting.labels
+        too_new = len(unlabelled - set(meeting.cases)) > MAX_NEW * len(cases)
+        outgrown |= dict.fromkeys(meeting.labels, too_new)
+    for column, values in (("first_met", first_met), ("outgrown", outgrown)):
+        labels[column] = pd.Series([values.get(name) for name in names], labels.index, dtype=object)
+
+
+def _first_meetings(
+    labels: Sequence[Label], known: list[_Meeting], result: Comparison, saved_runs: Sequence[Path]
+) -> Iterator[_Meeting]:
+    """The earliest saved run that held each new label; failing that, the newest answers."""
+    waiting = {_identity(label): label for label in labels if label["id"] in result.answer_hashes}
+    for meeting in known:
+        waiting = {name: label for name, label in waiting.items() if name not in meeting.labels}
+    newest = result
+    for run in _comparisons(saved_runs if waiting else ()):
+        held = [] if run.labels is None else run.labels.to_dict("records")
+        meeting = _meet([label for label in held if is_imported(label) and _identity(label) in waiting], run)
+        if meeting.labels:
+            yield meeting
+            waiting = {name: label for name, label in waiting.items() if name not in meeting.labels}
+        # Looking back at an old attempt must not tie today's labels to it.
+        if result.path and run.about.time > newest.about.time:
+            newest = run
+    meeting = _meet(list(waiting.values()), newest)
+    if meeting.labels:
+        yield meeting
+
+
+def _comparisons(paths: Sequence[Path]) -> Iterator[Comparison]:
+    for path in paths:
+        try:
+            run = Comparison.opened(store.read(path))
+        except PromptlabError:
+            continue  # A damaged run must not block new ones.
+        if len(run.candidates) <= 1:
+            yield run
+
+
+def _meet(labels: list[Label], run: Comparison) -> _Meeting:
+    names = (run.baseline, run.candidate)
+    said = {
+        _identity(label): label.get("first_met") or preferred(label, run.answer_hashes[label["id"]], names)
+        for label in labels
+        if label["id"] in run.answer_hashes
+    }
+    return _Meeting(labels=said, cases=_case_ids(run))
+
+
+def _identity(label: Label) -> str:
+    # Not its place in the file, its dimension or its other columns: tidying those makes no new label.
+    parts = [label["id"], label["winner"].casefold(), as_name(label.get("round"))]
+    return " | ".join(filter(None, parts))
+
+
+def _case_ids(run: Comparison) -> list[str]:
+    table = run.scores if run.cases is None else run.cases
+    return list(table["id"].unique())
+
+
+def _lock_path(labels: Path) -> Path:
+    return labels.with_name(f"{labels.name}.lock")
+
+
+def _read_lock(labels: Path) -> list[_Meeting]:
+    path = _lock_path(labels)
+    if not path.exists():
+        return []
+    try:
+        return [_Meeting.model_validate_json(line) for line in read_text(path).split("\n") if line.strip()]
+    except ValidationError as error:
+        if any(problem["loc"] == ("version",) for problem in error.errors()):
+            raise PromptlabError(f"{path} was saved by a newer promptlab. Upgrade promptlab.") from None
+        raise PromptlabError(
+            f"{path}: the record of the answers behind {labels.name} is damaged. Restore it from git."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -26,7 +180,8 @@ class LabelBook:
     """The labels file beside a result. ``result`` always has the file's current labels."""
 
     def __init__(self, result: Comparison, path: StrPath) -> None:
-        self._path, self._added = Path(path), list[str]()
+        self._path = Path(path)
+        self._added: list[tuple[str, str]] = []
         if result.outputs is None:
             raise PromptlabError(
                 "Labelling needs the answers. Give analyze() cases with a column for each side."
@@ -64,7 +219,7 @@ class LabelBook:
         """Record "baseline", "candidate" or "tie". Only a label drawn at random corrects a verdict."""
         # A bad line in the file would stop every later run.
         check_known("dimension", dimension, self.result.by_dimension)
-        check_known("winner", winner, ("baseline", "candidate", "tie"))
+        check_known("winner", winner, _WINNERS)
         self._check_answered(case)
         hashes = dict(zip(("baseline_hash", "candidate_hash"), self.result.answer_hashes[case], strict=True))
         label = {
@@ -77,21 +232,23 @@ class LabelBook:
         }
         line = json.dumps(label, ensure_ascii=False)
         self._write([*self._lines(), line])
-        self._added.append(line)
+        self._added.append((dimension, line))
 
     @property
     def can_undo(self) -> bool:
         return bool(self._added)
 
-    def undo(self) -> None:
-        """Take back the last label that was added through this book, if there is one."""
-        if not self._added:
+    def added(self, dimension: str | None = None) -> list[tuple[str, str]]:
+        """The dimension and the line of each label that was added through this book, oldest first."""
+        return [entry for entry in self._added if dimension in (None, entry[0])]
+
+    def undo(self, dimension: str | None = None) -> None:
+        """Take back the last label that was added through this book, on one dimension or on any."""
+        if not (added := self.added(dimension)):
             return
-        lines, last = self._lines(), self._added[-1]
-        if last in lines:
-            del lines[len(lines) - 1 - lines[::-1].index(last)]
-        self._write(lines)
-        self._added.pop()
+        _, line = added[-1]
+        self._write(_without_last(self._lines(), line))
+        self._added = _without_last(self._added, added[-1])
 
     def _check_answered(self, case: str) -> None:
         if case not in self.result.answer_hashes:
@@ -113,4 +270,11 @@ class LabelBook:
 
     def _reload(self) -> None:
         if self._path.exists():
-            self.result = replace(self.result, labels=load_labels(self._path))
+            self.result = with_labels(self.result, self._path)
+
+
+def _without_last(items: list[T], unwanted: T) -> list[T]:
+    backwards = items[::-1]
+    if unwanted in backwards:
+        backwards.remove(unwanted)
+    return backwards[::-1]

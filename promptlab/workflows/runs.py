@@ -1,75 +1,62 @@
-"""An experiment's saved runs: listing them, opening one, and going back to one."""
+"""Opening a saved run, and going back to one."""
 
 import os
-import re
-from dataclasses import replace
 from pathlib import Path
 
 from promptlab.errors import PromptlabError
-from promptlab.files import StrPath, digest, export, state_folder
-from promptlab.inputs.comparisons import load_labels
+from promptlab.files import StrPath, digest, state_folder, write_atomically
 from promptlab.inputs.editing import edit, set_prompt
 from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, as_experiment, names_experiment
-from promptlab.results.about import About
-from promptlab.results.comparison import Comparison
-from promptlab.results.history import Attempt, History
-from promptlab.results.regression import RegressionRun
-from promptlab.results.storage import read_attempt, read_run
-
-
-def run_path(experiment: Experiment, about: About) -> Path:
-    state_folder(experiment.folder)
-    return _folder(experiment) / f"{re.sub('[-:.]', '', about.time[:26])}.jsonl"
-
-
-def _folder(experiment: Experiment) -> Path:
-    return experiment.folder / ".promptlab" / "runs" / Path(experiment.name).stem
-
-
-def history(experiment: ExperimentLike) -> History:
-    """Every saved run of the experiment, with its change, its verdicts and its cost."""
-    attempts: list[Attempt] = []
-    unreadable = []
-    for path in sorted(_folder(as_experiment(experiment)).glob("*.jsonl")):
-        if attempt := read_attempt(path, len(attempts) + 1):
-            attempts.append(attempt)
-        else:
-            unreadable.append(path)
-    return History(attempts, unreadable)
+from promptlab.redaction import reveal
+from promptlab.run import store
+from promptlab.run.history import Attempt, history
+from promptlab.workflows.comparison import Comparison
+from promptlab.workflows.labelling import with_labels
+from promptlab.workflows.regression import RegressionRun
 
 
 def load_run(source: ExperimentLike, attempt: int = -1) -> Comparison | RegressionRun:
     """Open a saved run by its path. Given an experiment, open its latest run, with today's labels."""
     if isinstance(source, str | os.PathLike) and not names_experiment(source):
-        return read_run(source)
+        return _open(Path(source))
     experiment = as_experiment(source)
     attempts = history(experiment)
     # An older run must not pass for the latest one.
-    if (
-        attempt == -1
-        and attempts.unreadable
-        and (not attempts or attempts.unreadable[-1] > attempts[-1].path)
-    ):
-        return read_run(attempts.unreadable[-1])
-    if not attempts:
+    paths = [*attempts.unreadable, *(each.path for each in attempts)]
+    if not paths:
         raise PromptlabError(f"{experiment.name} has no saved run. Run it first.")
-    run = read_run(attempts[attempt].path)
-    if isinstance(run, Comparison):
-        path = experiment.labels_path
-        return replace(run, labels=load_labels(path) if path.exists() else None).leader()
+    run = _open(max(paths) if attempt == -1 else attempts[attempt].path)
+    if isinstance(run, RegressionRun):
+        return run
+    result = labelled(run, experiment)
+    return result if result.recorded else result.leader()
+
+
+def _open(path: Path) -> Comparison | RegressionRun:
+    saved = store.read(path)
+    with store.explaining_damage(path):
+        run = (RegressionRun if saved.kind == "gate" else Comparison).opened(saved, path=path)
+        # A missing field would otherwise show only when someone asks for the verdict.
+        run.to_dict()
     return run
+
+
+def labelled(result: Comparison, experiment: Experiment) -> Comparison:
+    """The result with the experiment's labels as they are today."""
+    saved = [attempt.path for attempt in history(experiment) if attempt.kind == "comparison"]
+    return with_labels(result, experiment.labels_path, saved)
 
 
 def go_back(path: StrPath, attempt: int) -> Experiment:
     """Make that attempt's prompt the candidate again."""
     found = history(path)[attempt]
-    return replace_candidate(path, _prompt(found), found.result.get("candidate"))
+    return replace_candidate(path, _prompt(found), found.candidate)
 
 
 def replace_candidate(path: StrPath, prompt: str, candidate: str | None = None) -> Experiment:
     """The prompt that this replaces is kept in .promptlab/drafts, since it may never have been run."""
     experiment = Experiment.load(path)
-    side = candidate if candidate in experiment.rivals else next(iter(experiment.rivals))
+    side = candidate if candidate in experiment.contenders else next(iter(experiment.contenders))
     _keep_draft(experiment, side)
     return set_prompt(path, side, prompt)
 
@@ -83,7 +70,8 @@ def promote(path: StrPath, attempt: int = -1) -> Experiment:
 
 def _keep_draft(experiment: Experiment, side: str) -> None:
     if draft := experiment.draft(side):
-        export(state_folder(experiment.folder) / "drafts" / f"{digest(draft)}.md", draft)
+        # It is the only copy, so it is kept exactly as the user wrote it.
+        write_atomically(state_folder(experiment.folder) / "drafts" / f"{digest(draft)}.md", draft)
 
 
 def _prompt(attempt: Attempt) -> str:
@@ -91,4 +79,10 @@ def _prompt(attempt: Attempt) -> str:
         raise PromptlabError(
             f"Attempt {attempt.number} took its answers from a column or a function, so it has no prompt."
         )
-    return prompt
+    whole = reveal(prompt)
+    if whole is None or digest(whole) != attempt.about.prompt_hashes[attempt.candidate]:
+        raise PromptlabError(
+            f"Attempt {attempt.number}'s prompt held a secret, which was not saved with it. Set that "
+            "environment variable as it was then, or take the prompt from your own files."
+        )
+    return whole

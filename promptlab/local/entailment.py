@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from promptlab.errors import PromptlabError
-from promptlab.graders.prose import (
+from promptlab.local.prose import (
     HEDGE,
     MONTH,
     NEGATION,
@@ -34,6 +34,7 @@ from promptlab.graders.prose import (
     without_refusal,
     words_in,
 )
+from promptlab.redaction import redact
 
 VERSION = "2"
 PASS = 0.8
@@ -231,7 +232,8 @@ def _closest(key: set[str], sentences: list[str], topic: set[str]) -> list[str]:
 def _require_english(**texts: str) -> None:
     for name, text in texts.items():
         if not is_english(text):
+            start = " ".join(redact(text).split())[:40]
             raise NotEnglish(
-                f'The {name} "{" ".join(text.split())[:40]}" does not look like English, the only language '
+                f'The {name} "{start}" does not look like English, the only language '
                 "that the local judge reads. Use a multilingual model as the judge."
             )

@@ -1,5 +1,7 @@
 """An experiment's saved runs, oldest first."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +10,14 @@ from typing import Any
 import pandas as pd
 
 from promptlab.errors import PromptlabError
+from promptlab.files import state_folder
 from promptlab.frames import Frame
 from promptlab.inputs.diff import split_edits
+from promptlab.inputs.experiment import BASELINE, CANDIDATE, Experiment, ExperimentLike, as_experiment
 from promptlab.report.page import Badge, Block, Table, Text, count, percent
-from promptlab.results.about import About
-from promptlab.results.base import Presentable
+from promptlab.report.result import Presentable
+from promptlab.run import store
+from promptlab.run.record import RunInfo
 from promptlab.spend import Spend
 
 
@@ -22,30 +27,25 @@ class Attempt:
 
     number: int
     path: Path
-    about: About
+    kind: str
+    about: RunInfo
     result: dict[str, Any]
     content: str = ""
 
     @property
     def prompts(self) -> tuple[str | None, str | None]:
         """The baseline's and the candidate's."""
-        return self.about.prompts.get("baseline"), self.about.prompts.get(
-            self.result.get("candidate", "candidate")
-        )
+        return self.about.prompts.get(BASELINE), self.about.prompts.get(self.candidate)
 
     @property
-    def is_gate(self) -> bool:
-        return "by_dimension" not in self.result
+    def candidate(self) -> str:
+        return str(self.result.get("candidate", CANDIDATE))
 
     @property
     def findings(self) -> str:
-        if self.is_gate:
-            figures = [
-                f"{name} {self.result[key]:.3f}"
-                for name, key in (("mean", "mean"), ("KS", "ks"))
-                if self.result[key] is not None
-            ]
-            return ", ".join(figures)
+        if self.kind == "gate":
+            figures = {"mean": self.result["mean"], "KS": self.result["ks"]}
+            return ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
         return "; ".join(
             f"{name} {'–' if e['preference'] is None else percent(e['preference'])} {e['verdict'].lower()}"
             for name, e in self.result["by_dimension"].items()
@@ -55,7 +55,7 @@ class Attempt:
     def change(self) -> str:
         old, new = self.prompts
         if old is None or new is None:
-            return self.about.sources.get(self.result.get("candidate", "candidate"), "")
+            return self.about.sources.get(self.candidate, "")
         edits = " · ".join(edit.text for edit in split_edits(old, new)) or "none"
         return edits if len(edits) <= 160 else f"{edits[:160]}…"
 
@@ -83,22 +83,20 @@ class History(Presentable):
 
     @property
     def summary(self) -> pd.DataFrame:
-        return Frame(
-            [
-                (
-                    a.number,
-                    a.about.time,
-                    a.result["decision"],
-                    a.findings,
-                    a.change,
-                    a.about.part,
-                    a.about.spend["calls"],
-                    a.path,
-                )
-                for a in self.attempts
-            ],
-            columns=["attempt", "time", "decision", "findings", "change", "cases", "calls", "path"],
-        )
+        rows = [
+            (
+                a.number,
+                a.about.time,
+                a.result["decision"],
+                a.findings,
+                a.change,
+                a.about.part,
+                a.about.spend["calls"],
+            )
+            for a in self.attempts
+        ]
+        frame = Frame(rows, columns=["attempt", "time", "decision", "findings", "change", "cases", "calls"])
+        return frame.assign(path=pd.Series([attempt.path for attempt in self.attempts], dtype=object))
 
     def blocks(self, *, full: bool) -> list[Block]:
         header = ["Run", "Decision", "Change", "Findings", "Cost", "Time"]
@@ -115,3 +113,33 @@ def _row(attempt: Attempt) -> list[str | Badge]:
     findings = attempt.findings + (f" ({about.part} cases)" if about.part != "all" else "")
     decision, cost = Badge(attempt.result["decision"]), str(Spend(**about.spend))
     return [str(attempt.number), decision, attempt.change, findings, cost, about.when]
+
+
+def history(experiment: ExperimentLike) -> History:
+    """Every saved run of the experiment, with its change, its verdicts and its cost."""
+    attempts: list[Attempt] = []
+    unreadable = []
+    for path in sorted(_folder(as_experiment(experiment)).glob("*.jsonl")):
+        try:
+            attempts.append(_attempt(path, len(attempts) + 1))
+        except (OSError, *store.DAMAGE):
+            unreadable.append(path)
+    return History(attempts, unreadable)
+
+
+def _attempt(path: Path, number: int) -> Attempt:
+    with path.open("rb") as file:
+        header = json.loads(file.readline())
+    if header["version"] > store.VERSION or "decision" not in header["result"]:
+        raise ValueError("it is from a newer release")
+    kind, about = header["format"].removeprefix("promptlab-"), RunInfo(**header["about"])
+    return Attempt(number, path, kind, about, header["result"], header.get("content", ""))
+
+
+def run_path(experiment: Experiment, about: RunInfo) -> Path:
+    state_folder(experiment.folder)
+    return _folder(experiment) / f"{re.sub('[-:.]', '', about.time[:26])}.jsonl"
+
+
+def _folder(experiment: Experiment) -> Path:
+    return experiment.folder / ".promptlab" / "runs" / Path(experiment.name).stem

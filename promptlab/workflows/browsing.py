@@ -1,45 +1,56 @@
-"""Finding cases in a comparison, and laying each out with its answers and reasons."""
+"""Finding cases in a comparison, laying each out with its answers and reasons, and slicing by a column."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.frames import Frame
 from promptlab.inputs.cases import input_text
 from promptlab.inputs.cells import as_text
 from promptlab.inputs.roles import ROLES
-from promptlab.report.page import Badge, Card
+from promptlab.inputs.tables import find_column
+from promptlab.report.page import Badge, Block, Card, Heading, Plots, Table, Text, percent, span
+from promptlab.report.result import Presentable, drawing
+from promptlab.results.labels import label_column
+from promptlab.stats.outcomes import POINTS
+from promptlab.stats.verdicts import find
+from promptlab.workflows.pair import Pair, summary_row
 
-if TYPE_CHECKING:
-    from promptlab.results.comparison import Comparison
+MAX_VALUES = 50
+EXPLORATORY = (
+    "Exploratory: among many slices some will look changed by luck, and none enters the decision. "
+    "Confirm a suspicion on new cases."
+)
 
 
 class Browser:
-    def __init__(self, result: "Comparison") -> None:
+    """Where people have labelled a case, it goes by their label and not by the judge."""
+
+    def __init__(self, result: Pair) -> None:
         self._result = result
 
     @cached_property
     def _ordered(self) -> pd.DataFrame:
-        """Cases that only the candidate failed come first, then the worst dimension."""
-        standing = {
-            name: (finding.final.verdict == "WORSE") * -1 + finding.final.preference
-            for name, finding in self._result.findings.items()
-        }
-        outcomes = self._result.outcomes
-        return outcomes.iloc[
-            np.lexsort([outcomes["dimension"].map(standing).to_numpy(float), ~outcomes["failed"].to_numpy()])
-        ]
+        """Cases with no answer or no grade come first, then the worst dimension."""
+        rows, findings = self._result.outcomes, self._result.findings
+        if said := self._result.matched_labels.given:
+            rows = rows.assign(outcome=label_column(rows, said).fillna(rows["outcome"]))
+        safe = rows["dimension"].map({name: finding.safe for name, finding in findings.items()})
+        preference = rows["dimension"].map({name: finding.final.value for name, finding in findings.items()})
+        return rows.iloc[np.lexsort(np.array([preference, safe, ~rows["ungraded"], ~rows["failed"]], float))]
 
     @property
     def columns(self) -> list[str]:
         """The case columns to filter or slice by."""
         cases, about = self._result.cases, self._result.about
-        answers = [source.removeprefix("column ") for source in about.sources.values()]
-        taken = {*ROLES, *about.columns.values(), *answers}
+        roles = [column for role, column in about.columns.items() if role in ROLES]
+        taken = {*ROLES, *roles, *about.answer_columns}
         return [] if cases is None else [column for column in cases.columns if column not in taken]
 
     def values(self, column: str) -> "pd.Series[str]":
@@ -49,6 +60,33 @@ class Browser:
         return pd.Series(
             [as_text(value).strip() or "(blank)" for value in cases[column]], cases["id"].tolist()
         )
+
+    def slices(self, name: str) -> "Slices":
+        result = self._result
+        if result.cases is None:
+            raise PromptlabError("Slices need the cases. Pass them to analyze(), as cases=.")
+        if (column := find_column(result.cases, name)) is None:
+            raise PromptlabError(
+                f'The cases have no "{name}" column. {did_you_mean(name, result.cases.columns)}'
+            )
+        values = self.values(column)
+        if values.nunique() > MAX_VALUES:
+            raise PromptlabError(
+                f'"{column}" has {values.nunique():,} values. Slice by a column with at most {MAX_VALUES}.'
+            )
+        rows = []
+        for dimension, outcomes in result.by_dimension.items():
+            if result.findings[dimension].by_labels:
+                # A slice has too few labels to correct the judge, so it goes by the labels alone.
+                outcomes = outcomes.dropna(subset="label")
+                points = outcomes["label"].map(POINTS).astype(float)
+                outcomes = outcomes.assign(value=points, worst=points, flipped=False)
+            outcomes = outcomes.drop(columns="label", errors="ignore")
+            metric = replace(result.methods[dimension], family=1, candidates=1)
+            for value, part in outcomes.groupby(outcomes["id"].map(values)):
+                row = summary_row(dimension, part, find(part, metric))
+                rows.append({"value": value} | row | {"confirmed": False, "exploratory": True})
+        return Slices(column, Frame(rows))
 
     def select(
         self,
@@ -62,7 +100,7 @@ class Browser:
         if dimension is not None:
             rows = rows[rows["dimension"] == dimension]
         if outcome == "failures":
-            rows = rows[rows["failed"] | (rows["outcome"] == "loss")]
+            rows = rows[rows["failed"] | rows["ungraded"] | (rows["outcome"] == "loss")]
         elif outcome != "all":
             rows = rows[rows["flipped"] if outcome == "flipped" else rows["outcome"] == outcome]
         if where:
@@ -78,10 +116,8 @@ class Browser:
         rows = rows[rows["id"].isin(wanted)]
         reasons = self._reasons(rows)
         entries = defaultdict(list)
-        said, winners = (
-            self._result.matched_labels.given,
-            {"win": self._variants[1], "loss": self._variants[0]},
-        )
+        said = self._result.matched_labels.given
+        winners = {"win": self._result.candidate, "loss": self._result.baseline}
         for case, dimension, outcome in zip(*_lists(rows, "id", "dimension", "outcome"), strict=True):
             entries[case].append((dimension, outcome))
             if label := said.get((dimension, case)):
@@ -181,19 +217,17 @@ class Browser:
 
     def _reasons(self, rows: pd.DataFrame) -> dict[tuple[str, str], list[tuple[str, str]]]:
         """What the grader said of each case and dimension, in each order."""
-        judgments = self._result.rows[self._result.rows["id"].isin(rows["id"].unique())]
+        scores = self._result.scores[self._result.scores["id"].isin(rows["id"].unique())]
         found: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
-        columns = _lists(
-            judgments, "id", "dimension", "model_a", "model_b", "score", "reason", "error", "a_pass"
-        )
-        for case, dimension, first, second, score, reason, error, passed in zip(*columns, strict=True):
-            if pd.isna(score):
+        columns = _lists(scores, "id", "dimension", "variant", "against", "value", "reason", "error")
+        for case, dimension, first, second, value, reason, error in zip(*columns, strict=True):
+            if pd.isna(value):
                 entry = ("", as_text(error)) if as_text(error) else (f"{first} first", "No verdict.")
-            elif not pd.isna(passed):
-                mark = {1: "Passes.", 0: "Fails."}.get(passed, f"Scores {passed:g}.")
+            elif pd.isna(second):
+                mark = {1: "Passes.", 0: "Fails."}.get(value, f"Scores {value:g}.")
                 entry = (first, f"{mark} {as_text(reason)}")
             else:
-                winner = f"{first if score > 0.5 else second} won." if score != 0.5 else "Tie."
+                winner = f"{first if value > 0.5 else second} won." if value != 0.5 else "Tie."
                 entry = (f"A = {first}", f"{winner} {as_text(reason)}".strip())
             if entry not in found[case, dimension]:
                 found[case, dimension].append(entry)
@@ -201,4 +235,41 @@ class Browser:
 
 
 def _lists(frame: pd.DataFrame, *columns: str) -> Sequence[list[Any]]:
-    return [frame[column].tolist() if column in frame else [None] * len(frame) for column in columns]
+    return [frame[column].tolist() for column in columns]
+
+
+@dataclass(frozen=True, repr=False)
+class Slices(Presentable):
+    """``summary`` has a row for each value and dimension."""
+
+    column: str
+    summary: pd.DataFrame
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        heat = drawing(
+            lambda plots, ax: plots.heat_map(self.summary, "value", ax),
+            self.summary["value"].nunique(),
+            f"Preference by {self.column} and dimension",
+        )
+        return [
+            Heading(f"By {self.column}"),
+            Text(EXPLORATORY, "quiet"),
+            Plots([heat]),
+            self.table(self.summary),
+        ]
+
+    def table(self, rows: pd.DataFrame) -> Table:
+        return Table(
+            [self.column, "Verdict", "Dimension", "Preference", "95% interval", "Cases"],
+            [
+                [
+                    r["value"],
+                    Badge(r["verdict"]),
+                    r["dimension"],
+                    percent(r["preference"], 1),
+                    span(r["ci_low"], r["ci_high"]),
+                    f"{r['n']:,}",
+                ]
+                for r in rows.sort_values("preference", kind="stable").to_dict("records")
+            ],
+        )

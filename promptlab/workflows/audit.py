@@ -1,28 +1,20 @@
 """Whether the judge can be trusted: its biases, and its agreement with people."""
 
-import re
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
 from promptlab.frames import Frame
 from promptlab.report.page import Block, Cards, Heading, Table, Text, count, percent, span
-from promptlab.results.base import CARDS_IN_BRIEF, Presentable
+from promptlab.report.result import CARDS_IN_BRIEF, Presentable
 from promptlab.results.labels import label_column
-from promptlab.stats.bias import LengthBias, PositionBias, length_bias, position_bias
+from promptlab.stats.bias import LengthBias, PositionBias, position_bias
 from promptlab.stats.calibration import MIN_LABELS, Calibration
-from promptlab.stats.outcomes import POINTS
-from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING, Finding, Reading
-
-if TYPE_CHECKING:
-    from promptlab.results.comparison import Comparison
+from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING, Estimate
+from promptlab.workflows.browsing import Browser
+from promptlab.workflows.pair import Pair
 
 _POOR_KAPPA = 0.4
-_ABOUT_LENGTH = re.compile(
-    r"concis|brev|brief|length|short|verbos|wordy|succinct|terse|\bwords\b|\blong|简洁|长度|簡潔", re.I
-)
 
 
 class Audit(Presentable):
@@ -30,69 +22,33 @@ class Audit(Presentable):
 
     title = "Judge audit"
 
-    def __init__(self, result: "Comparison") -> None:
-        self._result = result
-
-    @cached_property
-    def _side_by_side(self) -> pd.DataFrame:
-        """Only a judge that reads both answers can favour a position."""
-        rows = self._result.rows
-        if "a_pass" not in rows:
-            return rows
-        return rows[~rows["dimension"].isin(rows["dimension"][rows["a_pass"].notna()].unique())]
-
-    @cached_property
-    def _pairwise(self) -> dict[str, Finding]:
-        return {name: self._result.findings[name] for name in self._side_by_side["dimension"].unique()}
-
-    @cached_property
-    def position(self) -> PositionBias:
-        return position_bias(self._side_by_side["score"].to_numpy(float))
-
-    @cached_property
-    def _positions(self) -> dict[str, PositionBias]:
-        groups = self._side_by_side.groupby("dimension", sort=False)["score"]
-        return {str(name): position_bias(scores.to_numpy(float)) for name, scores in groups}
+    def __init__(self, result: Pair, browser: Browser) -> None:
+        self._result, self._browser, self.length = result, browser, result.length
+        self._pairwise = {name: result.findings[name] for name in result.side_by_side}
+        # Only a judge that reads both answers can favour a position.
+        scores = result.scores[result.scores["dimension"].isin(result.side_by_side)]
+        self.position = position_bias(scores["value"].to_numpy(float))
+        self._positions: dict[str, PositionBias] = {
+            str(name): position_bias(values.to_numpy(float))
+            for name, values in scores.groupby("dimension", sort=False)["value"]
+        }
 
     @cached_property
     def _flips(self) -> tuple[int, int, int]:
         """Cases where the orders disagreed, true ties, and all that the judge decided."""
         tallies = [finding.tally for finding in self._pairwise.values()]
         flipped, same = sum(t.n_flipped for t in tallies), sum(t.n_identical for t in tallies)
-        return (
-            flipped,
-            sum(t.counts.ties for t in tallies) - flipped - same,
-            sum(t.counts.n for t in tallies) - same,
-        )
-
-    @cached_property
-    def length(self) -> dict[str, LengthBias]:
-        """For each dimension that is judged side by side and is not about length."""
-        result = self._result
-        if result.outputs is None:
-            return {}
-        sizes = result.outputs["text"].map(len, na_action="ignore").astype(float)
-        lengths = sizes.groupby([result.outputs["id"], result.outputs["variant"]]).mean().unstack()
-        described = {
-            dimension["id"]: dimension.get("description", "") for dimension in result.about.dimensions
-        }
-        found = {}
-        for name in self._pairwise:
-            outcomes = result.by_dimension[name]
-            both = lengths.reindex(outcomes["id"])[[result.candidate, result.baseline]].to_numpy(float)
-            cases = np.column_stack([outcomes["outcome"].map(POINTS).to_numpy(float), both])
-            usable = cases[~np.isnan(cases).any(axis=1)]
-            if len(usable) and not _ABOUT_LENGTH.search(f"{name} {described.get(name, '')}"):
-                found[name] = length_bias(*usable.T)
-        return found
+        ties, judged = sum(t.cases.ties for t in tallies) - same, sum(t.cases.n for t in tallies) - same
+        return flipped, max(ties - flipped, 0), judged
 
     @property
     def judges_itself(self) -> bool:
         model, judge, outputs = self._result.about.model, self._result.about.judge, self._result.outputs
-        if not model or not judge or judge["name"] == "local" or outputs is None:
+        if not model or not judge or outputs is None:
             return False
-        versions = set(outputs["model"].dropna()) & set(self._result.rows["judge"].dropna())
-        return bool(versions) or model["name"].split("/")[-1] == judge["name"].split("/")[-1]
+        answered, judged = set(outputs["model"].dropna()), set(self._result.scores["judge"].dropna())
+        # One model can be reached under several names, and its replies then name the same version.
+        return bool(answered & judged) if answered and judged else model["name"] == judge["name"]
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -116,7 +72,7 @@ class Audit(Presentable):
             )
         found += [
             f"Length bias on {name}: the longer answer won {percent(bias.longer_rate)} of decided cases. "
-            f"The preference is {percent(self._pairwise[name].raw.preference)} as judged, "
+            f"The preference is {percent(self._pairwise[name].raw.value)} as judged, "
             f"and about {percent(bias.adjusted)} at equal length."
             for name, bias in self.length.items()
             if bias.marked and bias.adjusted is not None
@@ -159,9 +115,7 @@ class Audit(Presentable):
             first = self._positions[name].first_rate
             bias = self.length.get(name, LengthBias(nan, 0, None, False))
             adjusted = nan if bias.adjusted is None else bias.adjusted
-            rows.append(
-                (name, first, finding.tally.flip_rate, bias.longer_rate, finding.raw.preference, adjusted)
-            )
+            rows.append((name, first, finding.tally.flip_rate, bias.longer_rate, finding.raw.value, adjusted))
         names = ["dimension", "first_won", "flip_rate", "longer_won", "preference", "length_adjusted"]
         return Frame(rows, columns=names)
 
@@ -169,7 +123,7 @@ class Audit(Presentable):
     def disagreements(self) -> pd.DataFrame:
         """The labelled cases where people and the judge differ, with the judge's reasons."""
         rows = self._disputed()
-        return self._result.browser.table(rows).assign(label=rows["label"].tolist())
+        return self._browser.table(rows).assign(label=rows["label"].tolist())
 
     def _disputed(self) -> pd.DataFrame:
         rows, said = self._result.outcomes, self._result.matched_labels.given
@@ -204,7 +158,7 @@ class Audit(Presentable):
             blocks.append(Text(f"No person has checked this judge. {remedy}", "quiet"))
         blocks += [Text(note, "quiet") for note in self._result.matched_labels.notes]
         if self._result.labels is not None and len(disputed := self._disputed()):
-            cards = self._result.browser.cards(disputed, None if full else CARDS_IN_BRIEF)
+            cards = self._browser.cards(disputed, None if full else CARDS_IN_BRIEF)
             blocks += [
                 Heading("Where people disagree with the judge"),
                 Cards(cards, disputed["id"].nunique(), full),
@@ -219,7 +173,7 @@ class Audit(Presentable):
         ]
 
 
-def _agreement(dimension: str, calibration: Calibration, corrected: Reading) -> list[Block]:
+def _agreement(dimension: str, calibration: Calibration, corrected: Estimate) -> list[Block]:
     (share, *bounds), (kappa, low, high) = calibration.agreement, calibration.kappa
     kappa_text = "undefined" if kappa != kappa else f"{kappa:.2f} ({low:.2f} to {high:.2f})"
     winners = ["candidate", "tie", "baseline"]
@@ -231,7 +185,7 @@ def _agreement(dimension: str, calibration: Calibration, corrected: Reading) -> 
         Heading(f"Agreement with people on {dimension}"),
         Text(
             f"{count(calibration.n_labels, 'label')}: agreement {percent(share)} ({span(*bounds)}), "
-            f"Cohen's kappa {kappa_text}. Corrected preference {percent(corrected.preference, 1)} "
+            f"Cohen's kappa {kappa_text}. Corrected preference {percent(corrected.value, 1)} "
             f"({span(corrected.low, corrected.high)}): {corrected.verdict}. {corrected.note}"
         ),
         Table(["Winner", *(f"People: {winner}" for winner in winners)], cells),

@@ -5,7 +5,9 @@ import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
-from promptlab.inputs.diff import Edit, count_words, split_edits
+from promptlab.inputs.diff import Edit, count_words, line_diff, split_edits, word_diff
+from promptlab.report.page import Block, Diff, Facts, Text
+from promptlab.report.result import Presentable
 
 _TASK_SIGNS = {
     "chatbot": r"customer|support\b|chat|conversation|assistant|friendly|polite|help ?desk"
@@ -51,9 +53,9 @@ _ASKS_JSON = re.compile(r"\b(as|in|return|output|only|valid|with) (an? )?json|[�
 _NEGATED_JSON = re.compile(r"(\b(not|never|no|avoid|instead of)\b|n['’]t|不要)[^.,;，。]*json", re.I)
 
 
-@dataclass(frozen=True)
-class Change:
-    """Two prompts and what can be read from them with no model. A side without a prompt is ""."""
+@dataclass(frozen=True, repr=False)
+class PromptDiff(Presentable):
+    """Step 1: two prompts and what can be read from them with no model. A side without a prompt is ""."""
 
     baseline: str
     candidate: str
@@ -63,6 +65,21 @@ class Change:
     @cached_property
     def edits(self) -> list[Edit]:
         return split_edits(self.baseline, self.candidate)
+
+    @property
+    def lines(self) -> str:
+        """A unified diff."""
+        return line_diff(self.baseline, self.candidate)
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        change = ", ".join(self.kinds) or ("wording" if self.edits else "none")
+        facts = Facts(
+            [fact for fact in [("Task", self.task), ("Change", change), ("Intent", self.intent)] if fact[1]]
+        )
+        if self.baseline != self.candidate:
+            return [Diff(word_diff(self.baseline, self.candidate)), facts]
+        same = "The prompts are the same." if self.baseline else "There is no prompt text to compare."
+        return [Text(same, "quiet"), facts]
 
     @property
     def task(self) -> str:

@@ -1,0 +1,127 @@
+"""What a grader reads, what it gives, and the protocol between them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.prompts import Case, Messages
+from promptlab.models.loop import together
+from promptlab.models.request import CallError
+from promptlab.models.session import Session
+
+ANSWERED = ("answered", "answered at all")
+"""The name of that dimension, and its name where the user has taken the first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One variant's answer to one case. It has a text or an error; a figure that is None is unknown."""
+
+    id: str
+    variant: str
+    repeat: int
+    text: str | None = None
+    error: str | None = None
+    messages: Messages | None = None
+    """What the model sent, whole: with its reasoning, and its tool calls with their ids."""
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    latency: float | None = None
+    cached: bool = False
+    truncated: bool = False
+    time: float | None = None
+    """When a model gave it, in seconds since 1970."""
+
+    def answers(self, case: Case) -> bool:
+        return self.text is not None and (bool(self.text.strip()) or case.expects_empty)
+
+    def score(self, value: float | None = None, reason: str | None = None, **more: Any) -> "Score":
+        return Score(self.id, self.variant, self.repeat, value, reason, **more)
+
+    def missing(self) -> "Score":
+        return self.score(error=f"{self.variant}: {self.error}")
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What one answer scored, from 0 to 1, or None if it could not be graded.
+
+    With ``against``, it was shown before that variant's answer, and 1 means that it won.
+    """
+
+    id: str
+    variant: str
+    repeat: int
+    value: float | None = None
+    reason: str | None = None
+    against: str | None = None
+    error: str | None = None
+    judge: str | None = None
+    """The version of the model that gave it."""
+    dropped: str = ""
+    """Those of our settings that the judge refused."""
+    metadata: dict[str, Any] | None = None
+
+
+class Grader(Protocol):
+    dimension: Dimension
+    pairwise: bool
+    """Whether it reads two answers side by side. Otherwise it passes or fails each alone."""
+    paid: bool
+
+    async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
+        """A score for each of the outputs: one alone, or the baseline's and the candidate's."""
+
+
+class Pointwise(ABC):
+    """The base of a grader that reads each answer alone."""
+
+    pairwise = False
+    paid = False
+
+    def __init__(self, dimension: Dimension) -> None:
+        self.dimension = dimension
+
+    @abstractmethod
+    async def mark(self, session: Session, case: Case, output: Output) -> Score:
+        """The score of an output that has a text. A CallError leaves it ungraded."""
+
+    async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
+        # Identical answers are graded once, so that a grader's noise cannot set them apart.
+        distinct = {output.text: output for output in outputs if output.text is not None}
+        marks = await together(*(caught(o, self.mark(session, case, o)) for o in distinct.values()))
+        by_text = dict(zip(distinct, marks, strict=True))
+        return [
+            o.missing() if o.text is None else replace(by_text[o.text], variant=o.variant) for o in outputs
+        ]
+
+
+async def caught(output: Output, scoring: Awaitable[Score]) -> Score:
+    try:
+        return await scoring
+    except CallError as error:
+        return output.score(error=error.message)
+
+
+class Answered:
+    """Whether there is an answer at all. A crash or a blank must not pass for brevity."""
+
+    pairwise = False
+    paid = False
+
+    def __init__(self, others: Sequence[Dimension]) -> None:
+        usual, other = ANSWERED
+        name = other if any(dimension.id == usual for dimension in others) else usual
+        self.dimension = Dimension(id=name, description="Gives an answer.", grader="judge")
+
+    async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
+        return [
+            output.score(1.0, "It answered.")
+            if output.answers(case)
+            else output.score(0.0, output.error or "The answer is empty.", error=output.error)
+            for output in outputs
+        ]

@@ -1,0 +1,234 @@
+"""The one engine: answer and grade, case by case, until the cases run out or every verdict is settled."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+
+import pandas as pd
+
+from promptlab.errors import PromptlabError, listing
+from promptlab.frames import Frame
+from promptlab.graders.base import Answered, Grader, Output, Score
+from promptlab.inputs.prompts import Case
+from promptlab.models.loop import together
+from promptlab.models.session import Session
+from promptlab.redaction import redact_data
+from promptlab.run.record import SCORE_FIELDS, outputs_frame
+from promptlab.run.variants import Variant
+from promptlab.stats.outcomes import case_outcomes
+from promptlab.stats.sampling import rounds
+from promptlab.stats.verdicts import (
+    MARGIN,
+    MAX_MISSING,
+    PASS_FAIL_MARGIN,
+    Preference,
+    Sampling,
+    Tally,
+    at_worst,
+)
+
+FRESH_FOR = 24 * 3600
+"""The seconds by which two answers may differ in age. The model behind a name can change overnight."""
+
+
+@dataclass(eq=False)
+class Task:
+    """One grader on one variant, or on a baseline and a candidate."""
+
+    variants: Sequence[Variant]
+    grader: Grader
+    sampling: Sampling = "fixed"
+    scores: dict[tuple[str, int], list[Score]] = field(default_factory=dict)
+
+    @property
+    def margin(self) -> float:
+        return self.grader.dimension.margin or (MARGIN if self.grader.pairwise else PASS_FAIL_MARGIN)
+
+    @property
+    def dormant(self) -> bool:
+        """Answering is a dimension only once a side has failed to answer."""
+        marks = (score.value for scores in self.scores.values() for score in scores)
+        return isinstance(self.grader, Answered) and all(marks)
+
+
+class Engine:
+    """It keeps its outputs, so a second pass over a case does not ask again for what it has."""
+
+    def __init__(self, cases: Sequence[Case], tasks: Sequence[Task], repeats: Iterable[int] = (0,)) -> None:
+        self.cases, self.tasks, self.repeats = cases, tasks, list(repeats)
+        self.variants = _variants(tasks)
+        self.outputs: dict[tuple[str, str, int], Output] = {}
+
+    @property
+    def judged(self) -> bool:
+        """Whether any dimension needs the judge."""
+        return any(not t.grader.dimension.rule and not isinstance(t.grader, Answered) for t in self.tasks)
+
+    async def run(self, session: Session, *, stop_early: bool = False, seed: int = 0) -> None:
+        await self.answer_and_grade(session, stop_early=stop_early, seed=seed)
+        await self._keep_to_one_judge(session)
+
+    async def answer_and_grade(self, session: Session, *, stop_early: bool = False, seed: int = 0) -> None:
+        batches = self._batches(seed)
+        if not stop_early:
+            batches = [[case for batch in batches for case in batch]]
+        tasks = list(self.tasks)
+        for task in tasks:
+            if len(batches) > 1 and not task.grader.dimension.required:
+                task.sampling = "exhausted"
+        session.monitor.total += len(self.cases)
+        for batch in batches:
+            await session.each(batch, lambda case: self._play(session, case, tasks))
+            if batch is not batches[-1]:
+                tasks[:] = self._unsettled(tasks, seed)
+            if not tasks:
+                break
+
+    def _batches(self, seed: int) -> list[list[Case]]:
+        units = defaultdict(list)
+        for case in self.cases:
+            units[case.unit].append(case)
+        members = list(units.values())
+        return [[case for unit in batch for case in members[unit]] for batch in rounds(list(units), seed)]
+
+    async def _play(self, session: Session, case: Case, tasks: Sequence[Task]) -> None:
+        await self.answer(session, case, _variants(tasks))
+        await together(
+            *(self._grade(session, case, task, repeat) for task in tasks for repeat in self.repeats)
+        )
+
+    async def answer(self, session: Session, case: Case, variants: Sequence[Variant]) -> list[Output]:
+        """Every variant's answers to one case, none of them much older than another."""
+        wanted = [(variant, repeat) for variant in variants for repeat in self.repeats]
+        outputs = await together(*(self._output(session, case, *which) for which in wanted))
+        started = time.time()
+        # What the user's function answers is as new as can be.
+        times = [output.time for output in outputs if output.time is not None]
+        times += [started for output in outputs if output.time is None and output.latency is not None]
+        if times and max(times) - min(times) > FRESH_FOR:
+            stale = [o.time is not None and started - o.time > FRESH_FOR for o in outputs]
+            again = zip(wanted, stale, strict=True)
+            outputs = await together(
+                *(self._output(session, case, *which, refresh=old) for which, old in again)
+            )
+        return outputs
+
+    async def _output(
+        self, session: Session, case: Case, variant: Variant, repeat: int, *, refresh: bool = False
+    ) -> Output:
+        key = (variant.name, case.id, repeat)
+        known = self.outputs.get(key)
+        # A call that failed may work on a second pass. A function's crash is its answer.
+        if known is None or refresh or (known.error is not None and variant.model):
+            self.outputs[key] = await variant.answer(session, case, repeat, refresh=refresh)
+        return self.outputs[key]
+
+    async def _grade(self, session: Session, case: Case, task: Task, repeat: int) -> None:
+        outputs = [self.outputs[variant.name, case.id, repeat] for variant in task.variants]
+        old, new = outputs[0], outputs[-1]
+        if old.model and new.model and old.model != new.model:
+            raise PromptlabError(
+                f'Case "{case.id}": {old.variant} was answered by {old.model} and {new.variant} by '
+                f"{new.model}, so a verdict would mix the prompt's effect with the model's. Pin the model's "
+                "version, and fetch the answers again with --refresh (in Python, refresh=True)."
+            )
+        task.scores[case.id, repeat] = await task.grader.grade(session, case, outputs)
+
+    def _unsettled(self, tasks: Sequence[Task], seed: int) -> list[Task]:
+        graded = [
+            task for task in tasks if not isinstance(task.grader, Answered) and not self._over(task, seed)
+        ]
+        # Answering goes on while any other dimension of its pair does, or while it is in doubt itself.
+        pairs = [task.variants for task in graded]
+        answering = [
+            task
+            for task in tasks
+            if isinstance(task.grader, Answered) and (task.variants in pairs or not self._over(task, seed))
+        ]
+        return graded + answering
+
+    def _over(self, task: Task, seed: int) -> bool:
+        if task.dormant:
+            return True
+        (baseline, candidate), dimension = task.variants, task.grader.dimension
+        outcomes = case_outcomes(self.scores([task]), candidate.name, baseline.name)
+        metric = Preference(
+            task.margin,
+            dimension.required,
+            dimension.min_pass_rate,
+            family=len(self._reported()),
+            candidates=len(self.variants) - 1,
+            seed=seed,
+        )
+        if metric.settled(Tally.of(outcomes), Tally.of(at_worst(outcomes))):
+            task.sampling = "stopped"
+            return True
+        # With this many missing, no more cases could give a verdict.
+        return bool(outcomes["value"].isna().sum() > MAX_MISSING * len(self.cases))
+
+    async def _keep_to_one_judge(self, session: Session) -> None:
+        """Cached verdicts of a judge's earlier version must not be set against those of its present one."""
+        mixed = [task for task in self.tasks if len(task.variants) > 1 and len(_judges(task)) > 1]
+        session.only_current_versions = bool(mixed)
+        for task in mixed:
+            cases = [case for case in self.cases if (case.id, self.repeats[0]) in task.scores]
+            session.monitor.total += len(cases)
+            await session.each(cases, partial(self._play, session, tasks=[task]))
+            if len(versions := _judges(task)) > 1:
+                raise PromptlabError(
+                    f"{task.grader.dimension.id} was judged by {listing(sorted(versions))}, so a verdict "
+                    "would mix the prompt's effect with the judge's. Pin the judge's version, and run again "
+                    "with --refresh (in Python, refresh=True)."
+                )
+
+    def _reported(self) -> list[Task]:
+        answering = [task for task in self.tasks if isinstance(task.grader, Answered)]
+        quiet = all(task.dormant for task in answering)
+        return [task for task in self.tasks if not (quiet and task in answering)]
+
+    def scores(self, tasks: Sequence[Task] | None = None) -> pd.DataFrame:
+        return Frame(pd.concat([self._rows(task) for task in tasks or self._reported()], ignore_index=True))
+
+    def _rows(self, task: Task) -> pd.DataFrame:
+        own, rows = attrgetter(*SCORE_FIELDS), []
+        for case in self.cases:
+            for repeat in self.repeats:
+                if (case.id, repeat) not in task.scores:
+                    continue
+                outputs = [self.outputs[variant.name, case.id, repeat] for variant in task.variants]
+                for score, output, other in zip(
+                    task.scores[case.id, repeat], outputs, outputs[::-1], strict=True
+                ):
+                    paired = other is not output
+                    same = paired and output.text is not None and output.text == other.text
+                    rival = other.variant if paired else None
+                    rows.append((*own(score), case.unit, rival, not output.answers(case), same))
+        frame = pd.DataFrame(rows, columns=[*SCORE_FIELDS, "unit", "compared_with", "failed", "identical"])
+        dimension = task.grader.dimension
+        frame.insert(1, "dimension", dimension.id)
+        return frame.assign(
+            value=frame["value"].astype(float),
+            reason=redact_data(frame["reason"].tolist()),
+            metadata=redact_data(frame["metadata"].tolist()),
+            margin=task.margin,
+            required=dimension.required,
+            min_pass_rate=float("nan") if dimension.min_pass_rate is None else dimension.min_pass_rate,
+            sampling=task.sampling,
+        )
+
+    def answers(self) -> pd.DataFrame:
+        keys = (
+            (v.name, case.id, repeat) for case in self.cases for repeat in self.repeats for v in self.variants
+        )
+        return outputs_frame([self.outputs[key] for key in keys if key in self.outputs])
+
+
+def _variants(tasks: Sequence[Task]) -> list[Variant]:
+    return list(dict.fromkeys(variant for task in tasks for variant in task.variants))
+
+
+def _judges(task: Task) -> set[str]:
+    return {score.judge for scores in task.scores.values() for score in scores if score.judge}

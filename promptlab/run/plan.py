@@ -1,0 +1,174 @@
+"""A dry run: the real one with the sends left out, so the count cannot drift from what it would do."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from promptlab.frames import Frame
+from promptlab.graders.base import Answered
+from promptlab.graders.judge import PairwiseGrader, PassFailGrader
+from promptlab.inputs.experiment import Experiment
+from promptlab.inputs.prompts import Messages
+from promptlab.inputs.roles import roles_text
+from promptlab.models import loop
+from promptlab.models.budget import Budget, price
+from promptlab.models.request import CallError, Reply, Request
+from promptlab.models.session import Schema, Session
+from promptlab.report.page import Block, Heading, Quote, Table, Text, count, percent
+from promptlab.report.result import Presentable
+from promptlab.run.engine import Engine, Task
+from promptlab.run.setup import Setup
+from promptlab.spend import dollars
+
+_STAND_IN = "Here goes answer"
+_COUNTS = ["calls", "cached_calls", "input_tokens", "output_tokens"]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Presentable):
+    """What a run would take. ``steps`` has a row each for answering and judging; a null cost is unknown."""
+
+    steps: pd.DataFrame
+    n_cases: int
+    columns: dict[str, str]
+    dimensions: list[str]
+    judge_requests: dict[str, Messages]
+    """For each dimension, the messages that the judge gets for the first case."""
+    notes: list[str]
+    detectable_preference: float | None = None
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def calls(self) -> int:
+        """The calls that are not cached."""
+        return int(self.steps["calls"].sum())
+
+    @property
+    def cached_calls(self) -> int:
+        return int(self.steps["cached_calls"].sum())
+
+    @property
+    def cost(self) -> float | None:
+        return None if self.steps["cost"].isna().any() else float(self.steps["cost"].sum())
+
+    def to_dict(self) -> dict[str, Any]:
+        totals = {name: int(self.steps[name].sum()) for name in _COUNTS}
+        names = [
+            "cost",
+            "n_cases",
+            "detectable_preference",
+            "columns",
+            "dimensions",
+            "judge_requests",
+            "notes",
+        ]
+        return totals | {name: getattr(self, name) for name in names}
+
+    def bill(self) -> list[Block]:
+        """The calls and their price."""
+        amount = "at no cost"
+        if self.cost != 0:
+            amount = "at an unknown price" if self.cost is None else f"about {dollars(self.cost)}"
+        needed = f"Up to {count(self.calls, 'new call')}, {amount}" if self.calls else "No new calls"
+        blocks: list[Block] = [Text(f"{needed}; {self.cached_calls:,} cached.")]
+        if rows := [_step_row(step) for step in self.steps.to_dict("records")]:
+            blocks.append(Table(["Step", "Model", "New calls", "Cached", "Tokens in / out", "Price"], rows))
+        return blocks
+
+    def requests(self) -> list[Block]:
+        blocks: list[Block] = []
+        for name, messages in self.judge_requests.items():
+            blocks.append(Heading(f"The judge's request for {name}"))
+            blocks += [Quote(message["role"], message["content"]) for message in messages]
+        return blocks
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        cases = count(self.n_cases, "case")
+        if self.detectable_preference == 1:
+            cases += " cannot reliably detect any difference"
+        elif self.detectable_preference:
+            least = percent(self.detectable_preference)
+            cases += f" can reliably detect a preference of {least} or more (50% is no difference)"
+        lines = [
+            f"{cases}.",
+            f"Columns: {roles_text(self.columns)}.",
+            f"Dimensions: {', '.join(self.dimensions)}.",
+        ]
+        return [
+            *self.bill(),
+            *(Text(line, "quiet") for line in [*lines, *self.remarks]),
+            *(Text(note, "warning") for note in self.notes),
+            *(self.requests() if full else []),
+        ]
+
+
+def _step_row(step: dict[Any, Any]) -> list[str]:
+    tokens = f"{step['input_tokens']:,} / {step['output_tokens']:,}"
+    cost = "unknown" if pd.isna(step["cost"]) else dollars(step["cost"])
+    return [step["step"], step["model"], f"{step['calls']:,}", f"{step['cached_calls']:,}", tokens, cost]
+
+
+class _DryRun(Session):
+    def __init__(self, experiment: Experiment, *, refresh: bool) -> None:
+        super().__init__(experiment.folder, [], loop.Monitor(), Budget(None, None), refresh=refresh)
+        self.unsent: dict[str, Request] = {}
+        self._outside = 0
+
+    async def fetch(self, request: Request, schema: Schema) -> Reply:
+        self.unsent[request.key] = request
+        if request.judging:
+            raise CallError("It is not cached.")
+        return Reply(f"{_STAND_IN} {request.key[:12]}.", time=time.time())
+
+    async def outside(self, call: Callable[[], Awaitable[Reply]]) -> Reply:
+        # The user's function may cost money of its own.
+        self._outside += 1
+        return Reply(f"{_STAND_IN} {self._outside}.", latency=0)
+
+
+def dry_run(
+    setup: Setup, engine: Engine, notes: Sequence[str] = (), *, refresh: bool = False, fresh: bool = False
+) -> Plan:
+    """``refresh`` counts every call as new, and ``fresh`` every answer."""
+    experiment = setup.experiment
+    # What costs nothing is answered but not graded.
+    tasks = [Task(task.variants, task.grader if task.grader.paid else Answered([])) for task in engine.tasks]
+    rehearsal = Engine(engine.cases, tasks, engine.repeats)
+
+    async def rehearse() -> _DryRun:
+        async with _DryRun(experiment, refresh=refresh) as session:
+            session.salt = "dry run" if fresh else ""
+            await rehearsal.answer_and_grade(session)
+        return session
+
+    steps = _steps(loop.run(rehearse()), Request(experiment.model, []).output_tokens)
+    case, requests = engine.cases[0], {}
+    for task in tasks:
+        if isinstance(task.grader, PairwiseGrader | PassFailGrader):
+            outputs = [rehearsal.outputs[variant.name, case.id, 0] for variant in task.variants]
+            shown = outputs if task.grader.pairwise else outputs[:1]
+            requests[task.grader.dimension.id] = task.grader.criterion.request(case, shown).messages
+    warnings = [*notes, *setup.notes]
+    limits = {"calls": experiment.max_calls, "cost": experiment.max_cost}
+    if any(limit is not None and steps[name].sum() > limit for name, limit in limits.items()):
+        warnings.append("This is over the budget, so the run may stop part way. Running again resumes it.")
+    names = [task.grader.dimension.id for task in engine.tasks if not isinstance(task.grader, Answered)]
+    return Plan(
+        steps, len(engine.cases), setup.frame.attrs["roles"], list(dict.fromkeys(names)), requests, warnings
+    )
+
+
+def _steps(session: _DryRun, answer_tokens: int) -> pd.DataFrame:
+    rows: list[tuple[Any, ...]] = [(*step, 0, cached, 0, 0, 0.0) for step, cached in session.reused.items()]
+    for request in session.unsent.values():
+        read = request.input_tokens + str(request.messages).count(_STAND_IN) * answer_tokens
+        cost = price(request.model, read, request.output_tokens)
+        rows.append((request.judging, request.model.name, 1, 0, read, request.output_tokens, cost))
+    calls = pd.DataFrame(rows, columns=["step", "model", *_COUNTS, "cost"]).astype({"cost": float})
+    calls["step"] = calls["step"].map({False: "answering", True: "judging"})
+    unpriced = calls["cost"].isna().groupby([calls["step"], calls["model"]]).transform("any")
+    calls["cost"] = calls["cost"].mask(unpriced)
+    return Frame(calls.groupby(["step", "model"], as_index=False).sum(min_count=1))

@@ -1,0 +1,130 @@
+"""A run as tidy frames, with the record of how it came about."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from promptlab import __version__
+from promptlab.frames import Frame
+from promptlab.graders.base import Output, Score
+from promptlab.redaction import redact_data
+
+SCORE_FIELDS = [column.name for column in fields(Score)]
+_OUTPUT_FIELDS = [column.name for column in fields(Output)]
+
+# What the engine adds to each score, and its value in rows that come from elsewhere.
+_CONTEXT = {"failed": False, "identical": False, "repeat": 0}
+_SIDES = {"model_a": "variant", "model_b": "compared_with"}
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """Settings are plain dicts, as the experiment file holds them, so any later release can read them."""
+
+    experiment: str = ""
+    time: str = field(default_factory=now)
+    release: str = __version__
+    fingerprint: str = ""
+    """A hash of the settings that the result depends on."""
+    code: dict[str, str] = field(default_factory=dict)
+    """The hash of each of the user's own source files that ran."""
+    intent: str = ""
+    sources: dict[str, str] = field(default_factory=dict)
+    answer_columns: list[str] = field(default_factory=list)
+    prompts: dict[str, str | None] = field(default_factory=dict)
+    prompt_hashes: dict[str, str] = field(default_factory=dict)
+    model: dict[str, Any] | None = None
+    judge: dict[str, Any] | None = None
+    dimensions: list[dict[str, Any]] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)
+    spend: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    part: str = "all"
+    """Which cases were used: "all", "iteration" or "held-back"."""
+    held_back_uses: int = 0
+    unconfirmed: bool = False
+    """Whether the experiment holds cases back, and this run was not on them."""
+
+    @property
+    def when(self) -> str:
+        return f"{self.time[:16].replace('T', ' ')} UTC"
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Every result is a view of one. Another judge's rows come with no cases and no outputs.
+
+    A row of ``scores`` is a Score with its ``dimension``, its case's ``unit``, the variant that it is
+    ``compared_with``, whether its answer ``failed`` or is ``identical`` to that one's, and how to read it.
+    """
+
+    cases: pd.DataFrame | None
+    outputs: pd.DataFrame | None
+    scores: pd.DataFrame
+    about: RunInfo = field(default_factory=RunInfo)
+
+    def answers(self, variant: str) -> dict[str, str]:
+        """One variant's first answer to each case."""
+        if self.outputs is None:
+            return {}
+        rows = self.outputs[(self.outputs["variant"] == variant) & self.outputs["text"].notna()]
+        rows = rows.drop_duplicates("id")
+        return dict(zip(rows["id"].tolist(), rows["text"].tolist(), strict=True))
+
+
+def outputs_frame(outputs: Sequence[Output]) -> Frame:
+    """Answers are graded as they were given, but no key goes further than that."""
+    values: Any = attrgetter(*_OUTPUT_FIELDS)
+    frame = Frame(redact_data([values(output) for output in outputs]), columns=_OUTPUT_FIELDS)
+    # Messages that hold nothing but the text would only double the size of a saved run.
+    more = [bool(turns) and (len(turns) > 1 or len(turns[0]) > 2) for turns in frame["messages"]]
+    frame["messages"] = frame["messages"].astype(object).where(np.array(more, bool), None)
+    return frame
+
+
+def scores_from(judgments: pd.DataFrame, baseline: str) -> pd.DataFrame:
+    """Comparison rows as scores. A row with a pass mark on either side was graded answer by answer."""
+    theirs = judgments.columns.intersection(["value", "against", "failed", *_SIDES.values()])
+    scores = judgments.drop(columns=theirs).rename(columns={**_SIDES, "score": "value"})
+    scores = scores.assign(against=scores["compared_with"])
+    if "a_pass" in scores:
+        alone = scores["a_pass"].notna() | scores["b_pass"].notna()
+        scores["value"] = scores["value"].mask(alone, scores["a_pass"]).astype(float)
+        scores["against"] = scores["against"].mask(alone)
+    if "candidate_failed" in scores:
+        scores["failed"] = scores["candidate_failed"].astype(bool) & (scores["variant"] != baseline)
+    defaults = {"unit": scores["id"], "reason": None, "error": None, "judge": None, **_CONTEXT}
+    scores = scores.assign(**{name: value for name, value in defaults.items() if name not in scores})
+    return Frame(scores.drop(columns=["a_pass", "b_pass", "candidate_failed"], errors="ignore"))
+
+
+def judgments_from(scores: pd.DataFrame, baseline: str) -> pd.DataFrame:
+    """Scores as comparison rows, one for each order, which ``scores_from`` reads back."""
+    rows = scores.reset_index(drop=True)
+    keys = ["id", "dimension", "repeat"]
+    opposite = rows[[*keys, "variant", "compared_with", "value", "failed"]].set_axis(
+        [*keys, "compared_with", "variant", "value", "failed"], axis=1
+    )
+    keys += _SIDES.values()
+    other = rows[keys].merge(opposite.drop_duplicates(keys), how="left")
+    alone, ours = rows["against"].isna(), rows["variant"] != baseline
+    own_failed, other_failed = rows["failed"].astype(bool), other["failed"].eq(True)
+    rows = rows.assign(
+        value=rows["value"].mask(alone, 0.5 + np.sign(rows["value"] - other["value"]) / 2),
+        a_pass=rows["value"].where(alone),
+        b_pass=other["value"].where(alone),
+        candidate_failed=(own_failed != other_failed) & (own_failed == ours),
+    )
+    names = {"value": "score"} | {new: old for old, new in _SIDES.items()}
+    rows = rows.drop(columns=["against", "failed", "metadata"], errors="ignore").rename(columns=names)
+    first = ["id", "dimension", "repeat", "model_a", "model_b", "score"]
+    return Frame(rows[[*first, *rows.columns.drop(first)]])

@@ -1,0 +1,162 @@
+"""Which dimensions a run grades, and the grader of each."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain, zip_longest
+
+from promptlab.errors import PromptlabError
+from promptlab.graders.base import Grader
+from promptlab.graders.rules import RuleGrader
+from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.experiment import BASELINE, ExperimentLike
+from promptlab.inputs.functions import code_changed
+from promptlab.inputs.prompts import Template, shared_lines
+from promptlab.inputs.settings import HOSTED_JUDGE
+from promptlab.inputs.suggestions import MOST, ranked_dimensions, with_grader
+from promptlab.inputs.tables import place
+from promptlab.report.page import Block, Table, Text
+from promptlab.report.result import Presentable
+from promptlab.run.history import history
+from promptlab.run.record import RunInfo
+from promptlab.run.setup import Setup
+from promptlab.suggest.changes import PromptDiff
+
+GRADERS = {
+    "rule": "Code checks each answer, at no cost.",
+    "reference": "The judge holds both answers against the reference.",
+    "pairwise": "The judge picks the better answer, in both orders.",
+    "judge": "The judge passes or fails each answer alone.",
+}
+
+
+class Dimensions(Presentable, list[Dimension]):
+    """Steps 2 and 3: a list of dimensions with their graders."""
+
+    def __init__(self, dimensions: Iterable[Dimension] = (), note: str = "") -> None:
+        super().__init__(dimensions)
+        self.note = note
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        rows = [[d.id, d.description, d.grader or "", d.why or GRADERS.get(d.grader or "", "")] for d in self]
+        table = Table(["Dimension", "A good answer…", "Grader", "Why"], rows)
+        return [table, Text(self.note, "quiet")] if self.note else [table]
+
+
+class Rubric:
+    def __init__(self, experiment: ExperimentLike) -> None:
+        self.setup = Setup(experiment)
+        self._experiment = self.setup.experiment
+
+    def diff(self, candidate: str) -> PromptDiff:
+        old, new = self.setup.prompts.get(BASELINE), self.setup.prompts[candidate]
+        # With one prompt only, there is a task to read from it but no change.
+        if old is None or new is None:
+            old = new = old or new or ""
+        return PromptDiff(old, new, self._experiment.intent, "context" in self.setup.frame)
+
+    def obstacle(self, dimension: Dimension) -> str | None:
+        """Why this dimension cannot be graded with its grader, and the remedy."""
+        if dimension.grader == "rule":
+            return None
+        if dimension.grader == "reference" and "reference" not in self.setup.frame:
+            return (
+                "the cases have no reference. Name its column in `columns: {reference: ...}`, or use "
+                "`grader: pairwise`."
+            )
+        return self.setup.judge.obstacle(dimension, self.setup.frame.columns)
+
+    @cached_property
+    def suggestions(self) -> list[Dimension]:
+        """All that apply, whether or not the judge can grade them."""
+        columns = self.setup.frame.columns
+        rankings = [ranked_dimensions(self.diff(name), columns) for name in self._experiment.contenders]
+        merged: dict[str, Dimension] = {}
+        # Each candidate's edit may break something else, so they take turns.
+        for dimension in filter(None, chain.from_iterable(zip_longest(*rankings))):
+            merged.setdefault(dimension.id, dimension)
+        return list(merged.values())
+
+    def suggested(self) -> Dimensions:
+        """The best of those that the judge can grade."""
+        top, spare = self.suggestions[:MOST], self.suggestions[MOST:]
+        usable = [dimension for dimension in top if not self.obstacle(dimension)]
+        for dimension in spare:
+            # Two checks against the same text would only repeat each other.
+            if not self.obstacle(dimension) and all(dimension.grader != other.grader for other in usable):
+                usable.append(dimension)
+        left_out = ", ".join(dimension.id for dimension in top if dimension not in usable)
+        note = f"The local judge cannot grade {left_out}. One line adds them: `{HOSTED_JUDGE}`."
+        return Dimensions(usable[:MOST], note if left_out else "")
+
+    @cached_property
+    def dimensions(self) -> Dimensions:
+        """The experiment's own. With none, the last attempt's, and any that are suggested besides."""
+        if own := self._experiment.dimensions:
+            return Dimensions(with_grader(dimension, self.setup.frame.columns) for dimension in own)
+        # Rewording the candidate changes the suggestions, and must not drop what it got worse on.
+        kept, suggested = self._last_dimensions(), self.suggested()
+        new = [dimension for dimension in suggested if all(dimension.id != old.id for old in kept)]
+        return Dimensions([*kept, *new], suggested.note)
+
+    def _last_dimensions(self) -> list[Dimension]:
+        attempts = [attempt.about for attempt in history(self._experiment) if attempt.kind == "comparison"]
+        if self._experiment.path is None:
+            # Experiments that have no file share one history, and only the baseline tells them apart.
+            prompt = self.setup.prompts.get(BASELINE)
+            attempts = [about for about in attempts if prompt and about.prompts.get(BASELINE) == prompt]
+        last = [Dimension(**written) for written in attempts[-1].dimensions] if attempts else []
+        # A function that was passed as an object cannot be found again by its name.
+        return [d for d in last if not (d.rule and d.rule.function and ":" not in d.rule.function)]
+
+    def is_stale(self, about: RunInfo) -> bool:
+        """Whether the settings, the cases or the user's code have changed since that run."""
+        if self.setup.fingerprint(self.dimensions) != about.fingerprint:
+            return True
+        return code_changed(self._experiment.folder, about.code)
+
+    def grader(self, dimension: Dimension, candidate: str) -> Grader:
+        """It is checked against every case, so that what cannot be graded costs no call."""
+        setup, owner = self.setup, f'dimension "{dimension.id}"'
+        if why := self.obstacle(dimension):
+            listed = (
+                ""
+                if self._experiment.dimensions
+                else " The last attempt had it; list `dimensions` to drop it."
+            )
+            raise PromptlabError(f"{self._experiment.name}, {owner}: {why}{listed}")
+        if dimension.rule:
+            return RuleGrader(dimension, setup.frame, setup.importer, self._experiment.folder)
+        self.check_cases(dimension, owner)
+        return setup.judge.grader(dimension, self._instructions(candidate))
+
+    def check_cases(self, dimension: Dimension, owner: str) -> None:
+        frame = self.setup.frame
+        for index, case in zip(frame.index, self.setup.cases, strict=True):
+            try:
+                if dimension.grader == "reference" and not case.references:
+                    named = "Name its column in `columns: {reference: ...}`"
+                    remedy = "Fill it in or remove the case" if "reference" in frame else named
+                    raise PromptlabError(f"no reference, which {owner} needs. {remedy}.")
+                self.setup.judge.check(dimension, case)
+            except PromptlabError as error:
+                raise PromptlabError(f"{place(frame, index)}: {error}") from None
+
+    def _instructions(self, candidate: str) -> Template:
+        """What the judge is told that both sides were asked to do."""
+        frame, prompts = self.setup.frame, self.setup.prompts
+        if self._experiment.instructions is not None:
+            return Template(self._experiment.instructions, frame, "`instructions`")
+        texts = prompts.get(BASELINE, prompts[candidate]), prompts[candidate]
+        shared = Template(shared_lines(*texts), frame, "the prompts")
+        # Cases with no input are shown by their placed values already.
+        if "input" not in frame.attrs["roles"]:
+            return shared
+        # A value that both prompts place, such as the target language, is part of the question even where
+        # its line was reworded.
+        old, new = (Template(text or "", frame, "the prompts") for text in texts)
+        unseen = [
+            f"{name}: {{{{{name}}}}}"
+            for name, column in old.columns.items()
+            if new.places(column) and not shared.places(column) and column not in ("input", "context")
+        ]
+        return Template("\n".join(filter(None, [shared.text, *unseen])), frame, "the prompts")

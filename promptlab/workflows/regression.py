@@ -1,0 +1,417 @@
+"""The result of the gate: similarity scores, their checks, the decision and the page."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from promptlab.files import StrPath
+from promptlab.frames import Frame
+from promptlab.graders.judge import SIMILARITY
+from promptlab.inputs.cells import as_text
+from promptlab.inputs.settings import Thresholds
+from promptlab.report.exports import JUnitCase, csv_text, junit_text
+from promptlab.report.page import Badge, Banner, Block, Card, Cards, Facts, Heading, Plots, Table, Text, count
+from promptlab.report.result import CARDS_IN_BRIEF, drawing, number, written
+from promptlab.run.result import Result
+from promptlab.run.store import Saved
+from promptlab.stats.drift import Check, dimension_check, fallen, ks_gap, run_checks, worst
+from promptlab.stats.verdicts import too_many_missing
+
+BORDERLINE = 0.05
+ASKED_AGAIN = "(asked again)"
+"""The variant whose answers are the fresh chances of questions that fell."""
+
+_EXIT_CODES = {"PASS": 0, "COULD_NOT_EVALUATE": 1, "BLOCK": 2, "REVIEW": 3}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegressionRun(Result):
+    """One run of the gate, beside its baseline."""
+
+    thresholds: Thresholds
+    judge_prompt_hash: str = ""
+    baseline: "RegressionRun | None" = None
+    acceptances: list[dict[str, str]] = field(default_factory=list)
+    """Each time that it became the baseline: when, the reviewer's note, and the decision that it cleared."""
+
+    @classmethod
+    def opened(cls, saved: Saved, **more: Any) -> "RegressionRun":
+        settings: dict[str, Any] = saved.settings | {"thresholds": Thresholds(**saved.settings["thresholds"])}
+        baseline = cls.opened(saved.baseline) if saved.baseline else None
+        return cls(saved.run, baseline=baseline, recorded=saved.result, **settings, **more)
+
+    def to_saved(self) -> Saved:
+        settings = {
+            "thresholds": self.thresholds.model_dump(),
+            "judge_prompt_hash": self.judge_prompt_hash,
+            "acceptances": self.acceptances,
+        }
+        baseline = self.baseline.to_saved() if self.baseline else None
+        return Saved("gate", self.run, self.recorded or self.figures(), settings, baseline=baseline)
+
+    @property
+    def title(self) -> str:  # type: ignore[override]
+        return f"QA release gate · {self.about.experiment}"
+
+    @property
+    def accepted(self) -> dict[str, str] | None:
+        return self.acceptances[-1] if self.acceptances else None
+
+    def with_thresholds(self, **changes: float | None) -> "RegressionRun":
+        """The same scores, decided again under other thresholds. It makes no call."""
+        thresholds = Thresholds.parse(self.thresholds.written() | changes, "Thresholds")
+        return (
+            self
+            if thresholds.written() == self.thresholds.written()
+            else replace(self, thresholds=thresholds, recorded={})
+        )
+
+    def _on(self, dimension: str, *, asked_again: bool = False) -> pd.DataFrame:
+        scores = self.run.scores
+        return scores[
+            (scores["dimension"] == dimension) & ((scores["variant"] == ASKED_AGAIN) == asked_again)
+        ]
+
+    @cached_property
+    def scored(self) -> pd.DataFrame:
+        """A row for each question. Its score is the mean over the repeats, and the rest is from the worst."""
+        assert self.cases is not None and self.outputs is not None
+        rows = self._on(SIMILARITY.id)
+        shown = rows.sort_values("value", kind="stable").drop_duplicates("id")
+        answers = self.outputs.drop(columns=["error", "messages", "time"], errors="ignore")
+        shown = shown[["id", "variant", "repeat", "reason", "metadata", "judge", "dropped"]].merge(answers)
+        frame = self.cases.rename(columns={"input": "question"}).merge(shown, how="left", validate="1:1")
+        by_question = (
+            rows.groupby("id").agg({"value": "mean", "error": "first", "failed": "any"}).loc[frame["id"]]
+        )
+        frame = frame.assign(
+            # The mean of equal scores can differ from them by rounding, which KS would see as a shift.
+            similarity_score=by_question["value"].round(9).to_numpy(),
+            drift_reason=frame["metadata"].map(
+                lambda found: found["drift_reason"] or None, na_action="ignore"
+            ),
+            error=by_question["error"].to_numpy(),
+            failed=by_question["failed"].to_numpy(bool),
+        )
+        frame = frame.rename(columns={"text": "answer", "reason": "justification"})
+        return Frame(frame.drop(columns=["variant", "repeat", "metadata"]))
+
+    @cached_property
+    def scores(self) -> "pd.Series[float]":
+        """By question id; NaN is unscored."""
+        return self.scored.set_index("id")["similarity_score"]
+
+    @cached_property
+    def _with_zeros(self) -> "pd.Series[float]":
+        rows = self._on(SIMILARITY.id)
+        return rows["value"].fillna(0).groupby(rows["id"], sort=False).mean().round(9)
+
+    @property
+    def mean(self) -> float:
+        return float(self.scores.mean())
+
+    @property
+    def median(self) -> float:
+        return float(self.scores.dropna().median())
+
+    @property
+    def std(self) -> float:
+        return float(self.scores.std())
+
+    @property
+    def ks(self) -> float | None:
+        if self._before is None or not self._before.count() or not self.scores.count():
+            return None
+        return ks_gap(self._before.dropna().to_numpy(float), self.scores.dropna().to_numpy(float))[0]
+
+    @cached_property
+    def _ids_now(self) -> dict[str, str]:
+        """The id that each of the baseline's questions has now. Ids can be renumbered."""
+        old = self.baseline.scored if self.baseline else self.scored[:0]
+        then, now = ([" ".join(text.split()) for text in frame["question"]] for frame in (old, self.scored))
+        current, repeated = dict(zip(self.scored["id"], now, strict=True)), Counter(then) | Counter(now)
+        moved = {question: case for case, question in current.items() if repeated[question] == 1}
+        # A question that has gone gets an id that pairs with nothing.
+        return {
+            case: case if current.get(case) == question else moved.get(question, f"{case}\0")
+            for case, question in zip(old["id"], then, strict=True)
+        }
+
+    @cached_property
+    def _comparable(self) -> "RegressionRun | None":
+        return self.baseline if self._same_judge.outcome == "PASS" else None
+
+    @cached_property
+    def _before(self) -> "pd.Series[float] | None":
+        return self._comparable.scores.rename(self._ids_now) if self._comparable else None
+
+    @cached_property
+    def _same_judge(self) -> Check:
+        def judge(run: RegressionRun) -> tuple[str, str, set[str]]:
+            return (
+                (run.about.judge or {}).get("name", ""),
+                run.judge_prompt_hash,
+                set(run.scored["judge"].dropna()),
+            )
+
+        ours, theirs = judge(self), judge(self.baseline or self)
+        same = ours[:2] == theirs[:2] and ours[2] <= theirs[2]
+        new, old = (
+            f"{name} ({', '.join(sorted(versions))}, prompt {prompt or 'none'})"
+            for name, prompt, versions in (ours, theirs)
+        )
+        reason = (
+            f"Another judge scored the baseline: {old}, against {new} now. Go back to that judge, "
+            "or review this run and make it the baseline with `promptlab accept`."
+        )
+        return Check(
+            "Judge", ours[0], "the baseline's judge", "PASS" if same else "COULD_NOT_EVALUATE", reason
+        )
+
+    @cached_property
+    def _recovered(self) -> set[str]:
+        best = self._on(SIMILARITY.id, asked_again=True).groupby("id")["value"].max().dropna()
+        if self._before is None:
+            return set()
+        return set(best.index) - set(fallen(best, self._before, self.thresholds))
+
+    @property
+    def still_down(self) -> list[str]:
+        """The questions that fell, or are now unscored, and that no fresh answer has brought back up."""
+        fell = [] if self._before is None else fallen(self._with_zeros, self._before, self.thresholds)
+        return [question for question in fell if question not in self._recovered]
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        """Every check, with its value and its threshold."""
+        checks = run_checks(self.scores, self._before, self.thresholds, self._recovered)
+        if self.baseline:
+            checks.append(self._same_judge)
+        unscored = self._on(SIMILARITY.id)["value"].isna().sum()
+        if unscored and worst(checks) != "COULD_NOT_EVALUATE":
+            before = self._comparable._with_zeros.rename(self._ids_now) if self._comparable else None
+            harsher = run_checks(self._with_zeros, before, self.thresholds, self._recovered)
+            why = " ".join(check.reason for check in harsher if check.outcome != "PASS")
+            reason = f"With the {unscored} unscored counted as zeros: {why}"
+            checks.append(
+                Check(
+                    "Unscored as zeros", f"{unscored}", "the checks must still pass", worst(harsher), reason
+                )
+            )
+        return [*checks, *map(self._check_dimension, self.about.dimensions)]
+
+    def _check_dimension(self, dimension: dict[str, Any]) -> Check:
+        name, before = dimension["id"], pd.Series(dtype=float)
+        if self.baseline and dimension in self.baseline.about.dimensions:
+            before = self.baseline._on(name).groupby("id")["value"].mean().rename(self._ids_now)
+        required, floor = dimension.get("required", False), dimension.get("min_pass_rate")
+        return dimension_check(name, self._on(name), before, required=required, floor=floor)
+
+    @property
+    def decision(self) -> str:
+        """PASS, REVIEW, BLOCK or COULD_NOT_EVALUATE."""
+        return str(self.recorded.get("decision", worst(self.checks)))
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES[self.decision] or _EXIT_CODES[worst(self.checks)]
+
+    @property
+    def calls_failed(self) -> bool:
+        """Whether over 10% of the pairs are unscored."""
+        return too_many_missing(int(self.scores.isna().sum()), int(self.scores.count()))
+
+    @property
+    def reasons(self) -> list[str]:
+        today = worst(self.checks)
+        failing = sorted((c for c in self.checks if c.outcome != "PASS"), key=lambda c: c.outcome != today)
+        reasons = [check.reason for check in failing] or ["Every check is within its threshold."]
+        if self.decision != today:
+            return [
+                *self.recorded["reasons"],
+                f"That was under an earlier rule. Today it is {today}: {reasons[0]}",
+            ]
+        if self.calls_failed:
+            reasons.insert(0, self.outage)
+        if not self.baseline:
+            checked = "the mean is" if self.thresholds.max_flagged is None else "the mean and max_flagged are"
+            return [
+                *reasons,
+                f"There is no baseline, so only {checked} checked, and not the change over time.",
+            ]
+        paired, n = int(self.scores.index.isin(self._ids_now.values()).sum()), len(self.scores)
+        if too_many_missing(n - paired, paired):
+            reasons.append(f"Only {paired} of these {n} questions are in the baseline and compared with it.")
+        return reasons
+
+    @property
+    def acceptance(self) -> str:
+        """What was accepted, for whoever accepted it."""
+        decision = (self.accepted or {}).get("decision", self.decision)
+        unscored = int(self.scores.isna().sum())
+        told = f"That run was decided {decision}, with a mean of {self.mean:.3f} and {unscored} unscored."
+        if blocks := [check.reason for check in self.checks if check.outcome == "BLOCK"]:
+            return f"{told} Runs like it will still be blocked. {blocks[0]}"
+        return told
+
+    @cached_property
+    def pairs(self) -> pd.DataFrame:
+        """The scored rows, with the drift flag, the dimensions that they fail, and the baseline's answer."""
+        frame = self.scored
+        flagged = frame["similarity_score"] < self.thresholds.acceptable_variance
+        answers = (self.baseline or self).scored.set_index("id")["answer"].rename(self._ids_now)
+        others = self.run.scores[
+            (self.run.scores["dimension"] != SIMILARITY.id) & (self.run.scores["value"] != 1)
+        ]
+        faults = [
+            f"{r['dimension']}: {as_text(r['error']) or r['reason']}" for r in others.to_dict("records")
+        ]
+        frame = frame.assign(
+            drift_flag=flagged,
+            drift_reason=frame["drift_reason"].astype(object).fillna(frame["justification"]).where(flagged),
+            faults=frame["id"].map(pd.Series(faults, others["id"], object).groupby(level=0).agg("\n".join)),
+            baseline_answer=frame["id"].map(answers) if self.baseline else None,
+            baseline_score=np.nan if self._before is None else frame["id"].map(self._before),
+        )
+        return Frame(frame.assign(drop=frame["baseline_score"] - frame["similarity_score"]))
+
+    @cached_property
+    def queue(self) -> pd.DataFrame:
+        """What to read: pairs with no answer or no score, then the flagged ones, biggest drop first."""
+        pairs, scores = self.pairs, self.pairs["similarity_score"]
+        kinds = {
+            "unscored": scores.isna(),
+            "drifted": pairs["drift_flag"],
+            # A pair with a score can still be unanswered on one of its repeats.
+            "unanswered": pairs["failed"] | pairs["error"].notna(),
+            "failing": pairs["faults"].notna(),
+            "borderline": scores < round(self.thresholds.acceptable_variance + BORDERLINE, 9),
+        }
+        status = np.select(list(kinds.values()), list(kinds), "")
+        order = np.lexsort(
+            [scores, -pairs["drop"].fillna(1 - scores), ~kinds["failing"], ~kinds["unanswered"]]
+        )
+        queue = pairs.assign(status=status).iloc[order]
+        return queue[queue["status"] != ""]
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "decision": self.decision,
+            "n": int(self.scores.count()),
+            "n_missing": int(self.scores.isna().sum()),
+            **{name: number(getattr(self, name)) for name in ("mean", "median", "std")},
+            "ks": self.ks,
+            "reasons": self.reasons,
+            "checks": [
+                {key: getattr(c, key) for key in ("name", "value", "threshold", "outcome")}
+                for c in self.checks
+            ],
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``--json`` prints."""
+        columns = ["id", "similarity_score", "justification", "drift_flag", "drift_reason", "faults", "error"]
+        shown = self.pairs[columns].astype(object)
+        shown["drift_flag"] = shown["drift_flag"].where(shown["similarity_score"].notna())
+        pairs = shown.where(shown.notna(), None).to_dict("records")
+        saved = self.path and str(self.path)
+        return self.figures() | {
+            "pairs": pairs,
+            "spend": self.about.spend,
+            "notes": self.about.notes,
+            "run": saved,
+        }
+
+    def to_csv(self, path: StrPath | None = None) -> str:
+        return written(csv_text(self.pairs), path)
+
+    def to_junit(self, path: StrPath | None = None) -> str:
+        """A test for each check, so the suite fails exactly when the gate does, and the queue as output."""
+        cases: list[JUnitCase] = []
+        for check in self.checks:
+            figures = f"{check.value}; needs {check.threshold}."
+            if check.outcome == "PASS":
+                cases.append((check.name, None, figures))
+            else:
+                kind = "error" if check.outcome == "COULD_NOT_EVALUATE" else "failure"
+                cases.append((check.name, kind, f"{figures} {check.reason}"))
+        for row in self.queue.to_dict("records"):
+            said = (
+                as_text(row["error"])
+                or as_text(row["faults"])
+                or f"{row['similarity_score']:.2f}: {row['justification']}"
+            )
+            cases.append((f"{row['id']} ({row['status']})", None, said))
+        return written(junit_text("promptlab gate", cases), path)
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        blocks = [*self.verdict(), *self.plot()]
+        if len(self.queue):
+            shown = self.cards(0, None if full else CARDS_IN_BRIEF)
+            blocks += [
+                Heading(f"Review queue: {count(len(self.queue), 'pair')}"),
+                Cards(shown, len(self.queue), full),
+            ]
+        if not full:
+            return [*blocks, *self.spent()]
+        facts = [*self.facts(), ("Judge's prompt", f"hash {self.judge_prompt_hash or 'none'}")]
+        if self.baseline:
+            facts.append(("Baseline", f"the run of {self.baseline.about.when}"))
+            facts += [
+                ("Accepted with the note", each["note"]) for each in self.baseline.acceptances if each["note"]
+            ]
+        return [*blocks, Heading("Method"), Facts(facts)]
+
+    def verdict(self) -> list[Block]:
+        """The decision and every check."""
+        first, *warnings = self.reasons
+        if (unscored := int(self.scores.isna().sum())) and not self.calls_failed:
+            warnings.append(
+                f"Unscored: {count(unscored, 'pair')}. The commonest error: {self.commonest_error}"
+            )
+        rows: list[list[str | Badge]] = [
+            [c.name, c.value, c.threshold, Badge(c.outcome)] for c in self.checks
+        ]
+        figures = f"Mean {self.mean:.3f}, median {self.median:.3f}, standard deviation {self.std:.3f}."
+        return [
+            Banner(Badge(self.decision), first),
+            *(Text(text, "warning") for text in [*warnings, *self.about.notes]),
+            Table(["Check", "Value", "Threshold", "Result"], rows),
+            *([Text(figures, "quiet")] if self.scores.count() else []),
+        ]
+
+    def plot(self) -> list[Block]:
+        new = self.scores.dropna().to_numpy(float)
+        old = None if self._before is None else self._before.dropna().to_numpy(float)
+        limit = self.thresholds.acceptable_variance
+        chart = drawing(
+            lambda plots, ax: plots.distributions(new, old, limit, ax), 5, "The distributions of scores"
+        )
+        return [Plots([chart])] if len(new) else []
+
+    def cards(self, start: int, stop: int | None) -> list[Card]:
+        """A part of the queue."""
+        return [_card(row) for row in self.queue.iloc[start:stop].to_dict("records")]
+
+
+def _card(row: dict[Any, Any]) -> Card:
+    old, new = (
+        f"{row[key]:.2f}" if as_text(row[key]) else "" for key in ("baseline_score", "similarity_score")
+    )
+    answers = [("Baseline answer", row["baseline_answer"]), ("New answer", row["answer"])]
+    labels = {"drift_reason": "Drift", "justification": "Judge", "faults": "Fails", "error": "Error"}
+    notes = {as_text(row[key]): label for key, label in labels.items()}
+    return Card(
+        row["id"],
+        [(Badge(row["status"]), f"{old} → {new or 'none'}" if old else new)],
+        [("Question", row["question"])],
+        [
+            ("Reference", "\nor: ".join(row["references"])),
+            *(side for side in answers if isinstance(side[1], str)),
+        ],
+        [(label, text) for text, label in notes.items() if text],
+    )
