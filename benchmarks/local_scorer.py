@@ -18,8 +18,7 @@ from unittest import mock
 
 from scipy.stats import binomtest
 
-from promptlab.local import entailment
-from promptlab.models import nli
+from promptlab.local import entailment, nli
 
 Row = dict[str, Any]
 Classified = tuple[entailment.Check, list[tuple[float, float, float]]]

@@ -8,8 +8,8 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that the command line starts without pandas.
 _HOMES = {
     "errors": ["PromptlabError"],
-    "inputs.cases": ["load_cases"],
-    "inputs.dimensions": ["Dimension"],
+    "cases.loading": ["load_cases"],
+    "inputs.settings": ["Dimension"],
     "inputs.experiment": ["Experiment"],
     "inputs.library": ["save_dimensions", "saved_dimensions"],
     "workflows.comparison": ["Comparison"],
@@ -48,11 +48,11 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from promptlab.cases.loading import load_cases
     from promptlab.errors import PromptlabError
-    from promptlab.inputs.cases import load_cases
-    from promptlab.inputs.dimensions import Dimension
     from promptlab.inputs.experiment import Experiment
     from promptlab.inputs.library import save_dimensions, saved_dimensions
+    from promptlab.inputs.settings import Dimension
     from promptlab.run.history import history
     from promptlab.widgets.workbench import Workbench
     from promptlab.workflows.analysis import analyze

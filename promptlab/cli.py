@@ -83,7 +83,7 @@ def _replacing(paths: dict[str, Path], inputs: Sequence[Path | None]) -> Iterato
     except BaseException as error:
         junit = paths.get("junit")
         if junit and not junit.is_file():
-            from promptlab.report.exports import junit_text
+            from promptlab.report.plain import junit_text
 
             message = redact_error(str(error) or type(error).__name__)
             with suppress(PromptlabError):

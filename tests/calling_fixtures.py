@@ -6,14 +6,14 @@ import os
 import pytest
 from calling import Job
 
-from promptlab.models import limiter, retries
+from promptlab.models import limits
 
 
 @pytest.fixture
 def quick(monkeypatch):
     """Short waits, and none of the keys or addresses of whoever runs the tests."""
-    monkeypatch.setattr(retries, "BACKOFF", 0.001)
-    monkeypatch.setattr(limiter, "_DEFAULT_PAUSE", 0.002)
+    monkeypatch.setattr(limits, "BACKOFF", 0.001)
+    monkeypatch.setattr(limits, "_DEFAULT_PAUSE", 0.002)
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_AUTH_TOKEN", "_API_BASE", "_BASE_URL")):
             monkeypatch.delenv(name)

@@ -9,8 +9,7 @@ from test_statistics import FLIP, LOSS, TIE, WIN, own_rows, rows_of
 
 from benchmarks import accuracy
 from promptlab import analyze, compare
-from promptlab.stats.bias import length_bias
-from promptlab.stats.calibration import OUTCOMES, Calibration
+from promptlab.stats.calibration import OUTCOMES, Calibration, length_bias
 
 # What ppi_mean_pointestimate returned in ppi-python 0.2.3, with its default tuning, for these counts
 # written out as points: the judge (rows) by people (columns), and the judge on the unlabelled cases.

@@ -12,7 +12,7 @@ from calling import CALLS_PER_CASE, assert_clean, fair, identity, judging
 from scripted import Server, completion, failure
 
 import promptlab as pl
-from promptlab.models import retries, session
+from promptlab.models import limits, session
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")
@@ -98,14 +98,14 @@ def test_a_call_that_used_up_its_retries_gets_a_last_pass(job):
     failures = []
 
     def script(call):
-        if (call.system, call.user) == ("New", "Question 3") and len(failures) <= retries.RETRIES:
+        if (call.system, call.user) == ("New", "Question 3") and len(failures) <= limits.RETRIES:
             failures.append(call)
             return failure(503)
         return fair(call)
 
     job.server.script = script
     assert_clean(job.run())
-    assert len(job.server.calls) == 10 * CALLS_PER_CASE + retries.RETRIES + 1
+    assert len(job.server.calls) == 10 * CALLS_PER_CASE + limits.RETRIES + 1
 
 
 @pytest.mark.parametrize("status", [429, 503])

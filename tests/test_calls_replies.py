@@ -12,7 +12,7 @@ import promptlab as pl
 from promptlab.errors import Stopped
 from promptlab.graders.questions import Winner
 from promptlab.inputs.settings import Model
-from promptlab.models import retries, senders
+from promptlab.models import limits, senders
 from promptlab.models.budget import price
 from promptlab.models.request import CallError
 from promptlab.models.responses import answer_text
@@ -26,7 +26,7 @@ def test_the_libraries_add_no_retries_of_their_own(job, tmp_path, status):
     job.server.script = lambda call: failure(status)
     with pytest.raises(CallError, match=str(status)):
         ask(tmp_path, job.model())
-    assert len(job.server.calls) == 1 + retries.RETRIES
+    assert len(job.server.calls) == 1 + limits.RETRIES
 
 
 def test_a_call_that_never_ends_names_the_timeout(job, tmp_path):

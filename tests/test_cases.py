@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from promptlab.cases.cells import as_text
+from promptlab.cases.loading import input_text, load_cases
+from promptlab.cases.tables import place
 from promptlab.errors import PromptlabError
-from promptlab.inputs.cases import input_text, load_cases
-from promptlab.inputs.cells import as_text
-from promptlab.inputs.tables import place
 
 PEERS = Path(__file__).resolve().parents[2] / "shared" / "data" / "peer-formats"
 CHAT = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "你好"}]

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from promptlab.cases.comparisons import load_comparisons, load_labels
 from promptlab.errors import PromptlabError
-from promptlab.inputs.comparisons import load_comparisons, load_labels
 
 LLMBAR = Path(__file__).resolve().parents[2] / "shared" / "data" / "llmbar"
 ROW = {"id": "q1", "model_a": "old", "model_b": "new", "score": 1}
@@ -106,7 +106,7 @@ def test_real_judge_runs_read_as_pandas_reads_them():
 
 def test_reading_json_lines_imports_nothing_slow(tmp_path):
     code = (
-        "import sys; from promptlab.inputs.comparisons import load_comparisons as load; load(sys.argv[1]); "
+        "import sys; from promptlab.cases.comparisons import load_comparisons as load; load(sys.argv[1]); "
         "print(*{'pydantic', 'openpyxl', 'ruamel.yaml'} & set(sys.modules))"
     )
     path = save(tmp_path / "rows.jsonl", ROW)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from promptlab.errors import PromptlabError
+from promptlab.local import nli
 from promptlab.local.entailment import PASS, NotEnglish, equivalence, faithfulness
-from promptlab.models import nli
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -214,7 +214,7 @@ def test_a_missing_model_gives_the_remedy(tmp_path, monkeypatch):
     pytest.importorskip("huggingface_hub")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    code = "from promptlab.models import nli; nli.version()"
+    code = "from promptlab.local import nli; nli.version()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "PromptlabError: Could not load" in result.stderr
     assert "HF_HOME" in result.stderr

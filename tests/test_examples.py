@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 import promptlab as pl
-from promptlab.inputs.yaml_file import parse_yaml
+from promptlab.cases.text import parse_yaml
 from promptlab.workflows.starter import init
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,7 +66,7 @@ def test_the_manuals_settings_are_valid(page):
     for source in blocks(page, "yaml"):
         keys = parse_yaml(source, page.name)
         side = {} if "candidates" in keys else {"candidate": {"text": ""}}
-        assert pl.Experiment.parse({"cases": "cases.csv", **side, **keys}, page.name).rivals
+        assert pl.Experiment.parse({"cases": "cases.csv", **side, **keys}, page.name).contenders
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -51,7 +51,7 @@ class World:
 
 @pytest.fixture
 def world(server, write_experiment, monkeypatch):
-    monkeypatch.setattr("promptlab.models.retries.BACKOFF", 0.001)
+    monkeypatch.setattr("promptlab.models.limits.BACKOFF", 0.001)
     return World(server, write_experiment)
 
 

@@ -6,8 +6,8 @@ import pytest
 from test_statistics import LOSS, MISSING, WIN, rows_of
 
 from promptlab import PromptlabError, analyze, compare, load_run
-from promptlab.results.labels import labelling_order
 from promptlab.workflows.labelling import LabelBook
+from promptlab.workflows.labels import labelling_order
 
 N = 60
 ORDER = labelling_order("tone", [f"c{i}" for i in range(N)])

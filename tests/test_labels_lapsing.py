@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from promptlab.results.storage import save_comparison
 from test_labels import label
 
 import promptlab as pl
-from promptlab.inputs.comparisons import load_labels
+from promptlab.cases.comparisons import load_labels
+from promptlab.run import store
 from promptlab.workflows.labelling import LabelBook
 
 
@@ -65,7 +65,7 @@ def test_the_earliest_run_that_held_unhashed_labels_is_what_they_first_met(run, 
     _, first, second = run("new, before any label"), run(), run("ruined")
     write(path, "candidate")
     for result in (first, second):
-        save_comparison(replace(result, labels=load_labels(path)), result.path, "")
+        store.write(replace(result, labels=load_labels(path)).to_saved(""), result.path)
     assert counted(run("ruined")) == 0
     assert counted(run()) == 30
 

@@ -15,7 +15,8 @@ from scripted import failure
 
 import promptlab as pl
 from promptlab.errors import Stopped
-from promptlab.models import limiter, loop
+from promptlab.models import limits, loop
+from promptlab.models.transport import Direct
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")
@@ -113,8 +114,8 @@ def test_judging_starts_before_the_answers_are_finished(sdk_job):
 def simulate(monkeypatch, *, slots, latency, timeout, may_queue=True, calls=800):
     """The limiter against a server that queues what it has no slot for, on a simulated clock."""
     now = 0.0
-    monkeypatch.setattr(limiter, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: 0))
-    gate = limiter.Limiter(cap=limiter.MAX_CONCURRENCY, rpm=None, tpm=None, may_queue=may_queue)
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: 0))
+    gate = limits.Limiter(cap=Direct.capacity, rpm=None, tpm=None, may_queue=may_queue)
     free_at, running, waits = [0.0] * slots, [], []
 
     async def call(number):
@@ -168,7 +169,7 @@ def test_there_is_room_for_a_socket_for_every_call():
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
         loop._allow_open_files()
-        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2 * limiter.MAX_CONCURRENCY
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2 * Direct.capacity
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletionMessageFunctionToolCall as ToolCall
 
 import promptlab as pl
-from promptlab.inputs.pitfalls import prompt_warnings
+from promptlab.inputs.prompts import prompt_warnings
 
 CASES = [{"Question": "Why?", "Retrieved context": "Because.", "Expected answer": "So."}]
 SHORT = [{"id": "short", "rule": {"max_words": 9}}]

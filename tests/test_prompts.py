@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import promptlab as pl
-from promptlab.inputs.diff import split_edits, word_diff
 from promptlab.inputs.prompts import Template, case_list
+from promptlab.suggest.diff import split_edits, word_diff
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 

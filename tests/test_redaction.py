@@ -8,9 +8,9 @@ import pytest
 from calling import ask, judging
 
 from promptlab import redaction
-from promptlab.inputs.diff import word_diff
 from promptlab.report import exports, html, plain, plots
 from promptlab.report.page import Badge, Card, Cards, Diff, Quote, Table, Text
+from promptlab.suggest.diff import word_diff
 
 pytest_plugins = ["calling_fixtures"]
 KEY = 'sk-Zq7x&Zq7x<Zq7x"Zq7x\\Zq7x_é  Zq7x'

@@ -7,7 +7,7 @@ import pytest
 
 from promptlab.cli import cli
 from promptlab.errors import PromptlabError
-from promptlab.report.exports import junit_text
+from promptlab.report.plain import junit_text
 from promptlab.workflows import gating
 
 KINDS = ("html", "markdown", "csv", "junit")

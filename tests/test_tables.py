@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from promptlab.cases import cells, text
+from promptlab.cases.cells import column_key
+from promptlab.cases.tables import find_column, place, read_table
+from promptlab.cases.text import decode, parse_yaml, read_text
 from promptlab.errors import PromptlabError
-from promptlab.inputs import cells, text
-from promptlab.inputs.tables import column_key, find_column, place, read_table
-from promptlab.inputs.text import decode, read_text
-from promptlab.inputs.yaml_file import parse_yaml
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 NAMES = ["id", "input"]

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Messages
+from promptlab.inputs.settings import Dimension
 from promptlab.models.loop import together
 from promptlab.models.request import CallError
 from promptlab.models.session import Session

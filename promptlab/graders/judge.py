@@ -9,9 +9,8 @@ from promptlab.errors import PromptlabError, listing
 from promptlab.files import digest
 from promptlab.graders import questions
 from promptlab.graders.base import Grader, Output, Pointwise, Score, caught
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Template
-from promptlab.inputs.settings import Model
+from promptlab.inputs.settings import Dimension, Model
 from promptlab.models.loop import together
 from promptlab.models.request import Request
 from promptlab.models.session import Session

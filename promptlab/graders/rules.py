@@ -9,21 +9,20 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-import pandas as pd
 import regex
 
+from promptlab.cases.cells import Frame
+from promptlab.cases.text import parse_yaml, read_text
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Output, Pointwise, Score
-from promptlab.inputs.diff import count_words
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.functions import Binding, Importer, describe_crash
 from promptlab.inputs.prompts import Case, Template
-from promptlab.inputs.text import read_text
-from promptlab.inputs.yaml_file import parse_yaml
+from promptlab.inputs.settings import Dimension
 from promptlab.models.loop import call_user
 from promptlab.models.request import CallError
 from promptlab.models.session import Session
 from promptlab.redaction import redact, redact_error
+from promptlab.suggest.diff import count_words
 
 _REGEX_SECONDS = 1.0
 _FUNCTIONS_AT_ONCE = 8
@@ -32,7 +31,7 @@ _FUNCTIONS_AT_ONCE = 8
 class RuleGrader(Pointwise):
     """A rule, checked for faults of its own when it is built, and so before any call."""
 
-    def __init__(self, dimension: Dimension, cases: pd.DataFrame, importer: Importer, folder: Path) -> None:
+    def __init__(self, dimension: Dimension, cases: Frame, importer: Importer, folder: Path) -> None:
         super().__init__(dimension)
         assert dimension.rule
         self._rule = rule = dimension.rule

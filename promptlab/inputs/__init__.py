@@ -1,1 +1,1 @@
-"""What the user supplies: files, cases, prompts, dimensions and the experiment."""
+"""What the user writes: the experiment file, prompts, functions and saved dimensions."""

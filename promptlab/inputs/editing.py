@@ -12,12 +12,11 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.emitter import RoundTripEmitter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
 
+from promptlab.cases.text import parse_yaml, read_text
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath, write_atomically
 from promptlab.inputs.experiment import BASELINE, Experiment
 from promptlab.inputs.schema import Settings, plain
-from promptlab.inputs.text import read_text
-from promptlab.inputs.yaml_file import parse_yaml
 
 T = TypeVar("T")
 

@@ -7,13 +7,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from promptlab.cases.text import parse_yaml, read_text
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.schema import NUMBER, BadKey, Versioned
-from promptlab.inputs.settings import Amount, Count, Limit, Model, Source, Thresholds
-from promptlab.inputs.text import read_text
-from promptlab.inputs.yaml_file import parse_yaml
+from promptlab.inputs.settings import Amount, Count, Dimension, Limit, Model, Source, Thresholds
 
 BASELINE, CANDIDATE = "baseline", "candidate"
 HELD_BACK_SHARE = 0.4

@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import pandas as pd
-
+from promptlab.cases.cells import Frame
+from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean, listing
 from promptlab.inputs.prompts import as_read
-from promptlab.inputs.tables import find_column
 from promptlab.redaction import redact_error
 
 _WHOLE_CASE = ("case", "row")
@@ -185,9 +184,7 @@ class Binding:
     first one gets the subject: the input for a function that answers, the answer for one that checks.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], cases: pd.DataFrame, owner: str, *, checks: bool
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], cases: Frame, owner: str, *, checks: bool) -> None:
         self.function = function
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -224,7 +221,7 @@ class Binding:
         """The columns of a case that the function is given."""
 
     @staticmethod
-    def _source(name: str, cases: pd.DataFrame) -> str | None:
+    def _source(name: str, cases: Frame) -> str | None:
         if name in _WHOLE_CASE:
             return "*"
         return (column := find_column(cases, name)) and as_read(cases, column)

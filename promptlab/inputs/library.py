@@ -6,13 +6,12 @@ from pathlib import Path
 
 import click
 
+from promptlab.cases.text import parse_yaml, read_text
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.editing import rewrite
 from promptlab.inputs.schema import Versioned
-from promptlab.inputs.text import read_text
-from promptlab.inputs.yaml_file import parse_yaml
+from promptlab.inputs.settings import Dimension
 
 
 class _Library(Versioned):

@@ -1,16 +1,15 @@
-"""A prompt and a case become the messages that are sent."""
+"""A prompt and a case become the messages that are sent, with a warning where that looks like a slip."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pandas as pd
-
+from promptlab.cases.cells import Frame, as_name, as_text
+from promptlab.cases.loading import input_text
+from promptlab.cases.roles import named_like
+from promptlab.cases.tables import find_column, place
 from promptlab.errors import PromptlabError, listing
-from promptlab.inputs.cases import input_text
-from promptlab.inputs.cells import as_name, as_text
-from promptlab.inputs.tables import find_column, place
 
 Messages = list[dict[str, Any]]
 
@@ -41,9 +40,7 @@ class Case:
         return self.row.get("context") or ""
 
 
-def case_list(
-    cases: pd.DataFrame, placed: Iterable[str] = (), expected: Iterable["Template"] = ()
-) -> list[Case]:
+def case_list(cases: Frame, placed: Iterable[str] = (), expected: Iterable["Template"] = ()) -> list[Case]:
     """Cases with no input of their own are shown by the columns that the prompts place.
 
     An empty answer is right where the reference, or one of the ``expected`` texts, is empty.
@@ -82,22 +79,22 @@ def placeholders(text: str) -> list[str]:
     return list(dict.fromkeys(n for found in _BRACES.findall(text) if _NAME.fullmatch(n := found.strip())))
 
 
-def as_read(cases: pd.DataFrame, column: str) -> str:
+def as_read(cases: Frame, column: str) -> str:
     """The input's or the context's own column stands for the role, which has its lists parsed."""
-    return next((role for role in ("input", "context") if cases.attrs["roles"].get(role) == column), column)
+    return next((role for role in ("input", "context") if cases.provenance.roles.get(role) == column), column)
 
 
 class Template:
     """Text with ``{{column}}`` placeholders, checked against every case before any is filled."""
 
-    def __init__(self, text: str, cases: pd.DataFrame, owner: str) -> None:
+    def __init__(self, text: str, cases: Frame, owner: str) -> None:
         self.text = text
         found = {name.strip(): find_column(cases, name.strip()) for name in _BRACES.findall(text)}
         for name in placeholders(text):
             if found[name] is None:
                 raise PromptlabError(
-                    f'{cases.attrs["source"]}: no "{name}" column, which {owner} needs. Add it or remove the '
-                    f"placeholder. The columns are {listing(cases.columns)}."
+                    f'{cases.provenance.source}: no "{name}" column, which {owner} needs. Add it or '
+                    f"remove the placeholder. The columns are {listing(cases.columns)}."
                 )
         self.columns = {name: as_read(cases, column) for name, column in found.items() if column}
         for name, column in self.columns.items():
@@ -132,3 +129,28 @@ def shared_lines(one: str | None, other: str | None) -> str:
     """What both prompts ask for, which a judge may know without learning which side is which."""
     theirs = {line.strip() for line in (other or "").splitlines()}
     return "\n".join(line for line in (one or "").splitlines() if line.strip() and line.strip() in theirs)
+
+
+_SINGLE_BRACES = re.compile(r"(?<!\{)\{([^{}\n]{1,100})\}(?!\})")
+
+
+def prompt_warnings(sides: Mapping[str, str | None], cases: Frame) -> Iterator[str]:
+    """``sides`` has each side's prompt, or None where its answers come from elsewhere."""
+    prompts, roles = {name: text for name, text in sides.items() if text is not None}, cases.provenance.roles
+    placed = {
+        side: {find_column(cases, name) for name in placeholders(text)} for side, text in prompts.items()
+    }
+    blind = [side for side in prompts if not placed[side] & {"context", roles.get("context", "context")}]
+    # A baseline alone may lack it on purpose: adding the context can be the very change under test.
+    if "context" in cases and blind and (len(blind) == len(prompts) or blind != ["baseline"]):
+        whose = "no prompt places" if len(blind) == len(prompts) else f"the {blind[-1]} prompt does not place"
+        yield f"The cases have a context that {whose}, so the model does not see it. Add {{{{context}}}}."
+    for side, text in prompts.items():
+        for column in sorted(filter(None, placed[side])):
+            if column == roles.get("reference") or (column != "target" and named_like("reference", column)):
+                yield f'The {side} prompt places "{column}", which looks like the answer that is expected.'
+        for name in dict.fromkeys(_SINGLE_BRACES.findall(text)):
+            if name.strip()[:1].isalnum() and find_column(cases, name):
+                yield f"The {side} prompt sends {{{name}}} as it stands. To fill it in, write {{{{{name}}}}}."
+    if len(prompts) == len(sides) > 1 and len(set(prompts.values())) == 1:
+        yield "The prompts are the same, so both sides get the same answers."

@@ -8,11 +8,9 @@ from dataclasses import dataclass, replace
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Grader, Output, Pointwise, Score
 from promptlab.graders.judge import SIMILARITY
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Template
-from promptlab.inputs.settings import HOSTED_JUDGE, Model
-from promptlab.local import entailment
-from promptlab.models import nli
+from promptlab.inputs.settings import HOSTED_JUDGE, Dimension, Model
+from promptlab.local import entailment, nli
 from promptlab.models.request import CallError, Request
 from promptlab.models.session import Session
 

@@ -1,8 +1,9 @@
-"""Prices, and the caps on what a run may spend."""
+"""Prices, what a run has paid, and the caps on what it may."""
 
 import asyncio
 import functools
 import importlib.util
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,32 @@ import orjson
 from promptlab.errors import PromptlabError, Stopped
 from promptlab.inputs.settings import Model
 from promptlab.models.request import Reply, Request
-from promptlab.spend import Spend
+
+
+@dataclass
+class Spend:
+    """What this run paid for, apart from what it found in the cache. ``cost`` covers the priced calls."""
+
+    calls: int = 0
+    cached: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+    unpriced: int = 0
+
+    def __str__(self) -> str:
+        price = dollars(self.cost)
+        if self.unpriced:
+            price = (
+                "cost unknown"
+                if self.unpriced >= self.calls
+                else f"{price} and {self.unpriced:,} calls of unknown cost"
+            )
+        return f"{self.calls:,} new calls, {self.cached:,} cached, {price}"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 
 @functools.cache

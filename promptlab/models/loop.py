@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from promptlab.errors import Stopped
-from promptlab.spend import Spend
+from promptlab.models.budget import Spend
 
 T = TypeVar("T")
 

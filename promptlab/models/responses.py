@@ -9,8 +9,8 @@ from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from promptlab.cases.cells import as_text
 from promptlab.errors import PromptlabError
-from promptlab.inputs.cells import as_text
 from promptlab.models.request import CallError, Reply, Request
 from promptlab.redaction import encodable, map_strings, redact_error
 

@@ -16,12 +16,10 @@ from promptlab.files import state_folder
 from promptlab.inputs.settings import Model
 from promptlab.models.budget import Budget, price, record
 from promptlab.models.cache import Cache
-from promptlab.models.endpoint import Endpoint
-from promptlab.models.limiter import Slot
+from promptlab.models.limits import RETRIES, Endpoint, Slot, retrying
 from promptlab.models.loop import Monitor, in_thread, together
 from promptlab.models.replies import parse
 from promptlab.models.request import CallError, InvalidReply, Reply, Request, Sender, endpoint
-from promptlab.models.retries import RETRIES, retrying
 from promptlab.models.transport import Cluster, Direct
 from promptlab.redaction import redact, treat_as_secret
 

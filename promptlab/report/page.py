@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from promptlab.inputs.diff import Span, word_diff
-from promptlab.redaction import redact
+Span = tuple[Literal["same", "removed", "added"], str]
 
 _GOOD, _BAD = ("BETTER", "PASS", "win"), ("WORSE", "BLOCK", "loss", "drifted")
 _CAUTION = ("MIXED", "REVIEW", "borderline", "missing", "unscored", "unanswered", "COULD_NOT_EVALUATE")
@@ -70,13 +69,6 @@ class Quote:
 @dataclass(frozen=True)
 class Diff:
     spans: Sequence[Span]
-
-    def __post_init__(self) -> None:
-        # A key can lie across several spans, where nothing would recognise it.
-        old = "".join(text for change, text in self.spans if change != "added")
-        new = "".join(text for change, text in self.spans if change != "removed")
-        if (redact(old), redact(new)) != (old, new):
-            object.__setattr__(self, "spans", word_diff(redact(old), redact(new)))
 
 
 @dataclass(frozen=True)

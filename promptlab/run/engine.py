@@ -9,8 +9,8 @@ from operator import attrgetter
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame
 from promptlab.errors import PromptlabError, listing
-from promptlab.frames import Frame
 from promptlab.graders.base import Answered, Grader, Output, Score
 from promptlab.inputs.prompts import Case
 from promptlab.models.loop import together

@@ -9,16 +9,16 @@ from typing import Any
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame
 from promptlab.errors import PromptlabError
 from promptlab.files import state_folder
-from promptlab.frames import Frame
-from promptlab.inputs.diff import split_edits
 from promptlab.inputs.experiment import BASELINE, CANDIDATE, Experiment, ExperimentLike, as_experiment
+from promptlab.models.budget import Spend
 from promptlab.report.page import Badge, Block, Table, Text, count, percent
 from promptlab.report.result import Presentable
 from promptlab.run import store
 from promptlab.run.record import RunInfo
-from promptlab.spend import Spend
+from promptlab.suggest.diff import split_edits
 
 
 @dataclass(frozen=True)

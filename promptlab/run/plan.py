@@ -7,21 +7,20 @@ from typing import Any
 
 import pandas as pd
 
-from promptlab.frames import Frame
+from promptlab.cases.cells import Frame
+from promptlab.cases.roles import roles_text
 from promptlab.graders.base import Answered
 from promptlab.graders.judge import PairwiseGrader, PassFailGrader
 from promptlab.inputs.experiment import Experiment
 from promptlab.inputs.prompts import Messages
-from promptlab.inputs.roles import roles_text
 from promptlab.models import loop
-from promptlab.models.budget import Budget, price
+from promptlab.models.budget import Budget, dollars, price
 from promptlab.models.request import CallError, Reply, Request
 from promptlab.models.session import Schema, Session
 from promptlab.report.page import Block, Heading, Quote, Table, Text, count, percent
 from promptlab.report.result import Presentable
 from promptlab.run.engine import Engine, Task
 from promptlab.run.setup import Setup
-from promptlab.spend import dollars
 
 _STAND_IN = "Here goes answer"
 _COUNTS = ["calls", "cached_calls", "input_tokens", "output_tokens"]
@@ -157,7 +156,7 @@ def dry_run(
         warnings.append("This is over the budget, so the run may stop part way. Running again resumes it.")
     names = [task.grader.dimension.id for task in engine.tasks if not isinstance(task.grader, Answered)]
     return Plan(
-        steps, len(engine.cases), setup.frame.attrs["roles"], list(dict.fromkeys(names)), requests, warnings
+        steps, len(engine.cases), setup.frame.provenance.roles, list(dict.fromkeys(names)), requests, warnings
     )
 
 

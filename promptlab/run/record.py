@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from promptlab import __version__
-from promptlab.frames import Frame
+from promptlab.cases.cells import Frame
 from promptlab.graders.base import Output, Score
 from promptlab.redaction import redact_data
 
@@ -67,7 +67,7 @@ class Run:
     ``compared_with``, whether its answer ``failed`` or is ``identical`` to that one's, and how to read it.
     """
 
-    cases: pd.DataFrame | None
+    cases: Frame | None
     outputs: pd.DataFrame | None
     scores: pd.DataFrame
     about: RunInfo = field(default_factory=RunInfo)

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from promptlab.inputs.cells import as_text
+from promptlab.cases.cells import Frame, as_text
+from promptlab.models.budget import Spend
 from promptlab.report.page import Block, Text
 from promptlab.report.result import Presentable
 from promptlab.run.record import Run, RunInfo
-from promptlab.spend import Spend
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +26,7 @@ class Result(Presentable):
         return self.run.about
 
     @property
-    def cases(self) -> pd.DataFrame | None:
+    def cases(self) -> Frame | None:
         return self.run.cases
 
     @property

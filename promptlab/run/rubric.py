@@ -4,22 +4,21 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, zip_longest
 
+from promptlab.cases.tables import place
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Grader
 from promptlab.graders.rules import RuleGrader
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import BASELINE, ExperimentLike
 from promptlab.inputs.functions import code_changed
 from promptlab.inputs.prompts import Template, shared_lines
-from promptlab.inputs.settings import HOSTED_JUDGE
-from promptlab.inputs.suggestions import MOST, ranked_dimensions, with_grader
-from promptlab.inputs.tables import place
+from promptlab.inputs.settings import HOSTED_JUDGE, Dimension
 from promptlab.report.page import Block, Table, Text
 from promptlab.report.result import Presentable
 from promptlab.run.history import history
 from promptlab.run.record import RunInfo
 from promptlab.run.setup import Setup
 from promptlab.suggest.changes import PromptDiff
+from promptlab.suggest.dimensions import MOST, ranked_dimensions, with_grader
 
 GRADERS = {
     "rule": "Code checks each answer, at no cost.",
@@ -149,7 +148,7 @@ class Rubric:
         texts = prompts.get(BASELINE, prompts[candidate]), prompts[candidate]
         shared = Template(shared_lines(*texts), frame, "the prompts")
         # Cases with no input are shown by their placed values already.
-        if "input" not in frame.attrs["roles"]:
+        if "input" not in frame.provenance.roles:
             return shared
         # A value that both prompts place, such as the target language, is part of the question even where
         # its line was reworded.

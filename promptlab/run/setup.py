@@ -7,29 +7,27 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame
+from promptlab.cases.loading import read_cases
+from promptlab.cases.roles import ROLES
+from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import digest
 from promptlab.graders.judge import Judge, ModelJudge
-from promptlab.inputs.cases import load_cases
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
 from promptlab.inputs.functions import Binding, Importer
-from promptlab.inputs.pitfalls import prompt_warnings
-from promptlab.inputs.prompts import Case, Template, case_list, in_units, placeholders
-from promptlab.inputs.roles import ROLES
-from promptlab.inputs.settings import Model
-from promptlab.inputs.tables import find_column
+from promptlab.inputs.prompts import Case, Template, case_list, in_units, placeholders, prompt_warnings
+from promptlab.inputs.settings import Dimension, Model
 from promptlab.local.judge import EntailmentJudge
+from promptlab.local.sender import LocalSender
 from promptlab.models import loop
-from promptlab.models.budget import Budget
-from promptlab.models.local import LocalSender
+from promptlab.models.budget import Budget, Spend
 from promptlab.models.loop import Monitor
 from promptlab.models.request import TIMEOUT
 from promptlab.models.session import Session
 from promptlab.run.engine import Engine
 from promptlab.run.record import Run, RunInfo
 from promptlab.run.variants import ColumnSolver, FunctionSolver, PromptSolver, Variant
-from promptlab.spend import Spend
 
 T = TypeVar("T")
 
@@ -46,7 +44,7 @@ class Setup:
         self.prompts = {name: source.prompt(experiment.folder) for name, source in experiment.sources.items()}
         self._placed = placeholders("\n".join(filter(None, self.prompts.values())))
         answers = [source.column for source in experiment.sources.values() if source.column]
-        self.frame = load_cases(
+        self.frame = read_cases(
             experiment.cases_source, experiment.columns, answers=answers, placed=self._placed
         )
         self.spend = Spend()
@@ -58,7 +56,7 @@ class Setup:
         expected = [Template(text, self.frame, "the rule `equals`") for text in exact]
         used = [column for variant in self.variants.values() for column in variant.solver.columns]
         return in_units(
-            case_list(self.frame, self._placed, expected), used, self.frame.attrs["roles"].get("group")
+            case_list(self.frame, self._placed, expected), used, self.frame.provenance.roles.get("group")
         )
 
     @cached_property
@@ -128,7 +126,7 @@ class Setup:
             return answers
         criteria = [dimension.model_dump(exclude={"why"}) for dimension in dimensions]
         judge = self.judge.model.model_dump(exclude=_DELIVERY)
-        group = self.frame.attrs["roles"].get("group")
+        group = self.frame.provenance.roles.get("group")
         return digest([answers, criteria, judge, experiment.instructions, experiment.held_back, group])
 
     def record(self, engine: Engine, dimensions: Sequence[Dimension], **about: Any) -> Run:
@@ -147,7 +145,7 @@ class Setup:
             model=_recorded(experiment.model) if prompts else None,
             judge=_recorded(self.judge.model) if engine.judged else None,
             dimensions=[dimension.written() for dimension in dimensions],
-            columns=self.frame.attrs["roles"],
+            columns=self.frame.provenance.roles,
             spend=asdict(self.spend),
             **about,
         )
@@ -155,14 +153,14 @@ class Setup:
         return Run(self.frame, outputs, engine.scores(), replace(info, notes=notes))
 
 
-def _answers_column(cases: pd.DataFrame, name: str, side: str) -> str:
+def _answers_column(cases: Frame, name: str, side: str) -> str:
     # A column that has a role's name without the role, such as "reference", was renamed when it was read.
-    if name in ROLES and cases.attrs["roles"].get(name) != name and f"original_{name}" in cases:
+    if name in ROLES and cases.provenance.roles.get(name) != name and f"original_{name}" in cases:
         return f"original_{name}"
     if column := find_column(cases, name):
         return column
     raise PromptlabError(
-        f'{cases.attrs["source"]}: no "{name}" column, which holds the {side}\'s answers. '
+        f'{cases.provenance.source}: no "{name}" column, which holds the {side}\'s answers. '
         f"{did_you_mean(name, cases.columns)}"
     )
 

@@ -10,12 +10,11 @@ from typing import Any
 import orjson
 import pandas as pd
 
+from promptlab.cases.cells import Frame, Provenance, as_text
+from promptlab.cases.text import read_text
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, write_atomically
-from promptlab.frames import Frame
 from promptlab.graders.judge import SIMILARITY
-from promptlab.inputs.cells import as_text
-from promptlab.inputs.text import read_text
 from promptlab.redaction import conceal, redact_data
 from promptlab.run.record import Run, RunInfo, scores_from
 
@@ -33,7 +32,7 @@ class Saved:
     run: Run
     result: dict[str, Any]
     settings: dict[str, Any]
-    labels: pd.DataFrame | None = None
+    labels: Frame | None = None
     baseline: "Saved | None" = None
     content: str = field(default="")
     """A hash by which an identical rerun is recognised."""
@@ -125,11 +124,11 @@ def read(path: Path) -> Saved:
 def _saved(kind: str, header: Mapping[str, Any], rows: _Rows, prefix: str = "") -> Saved:
     about = RunInfo(**header["about"])
 
-    def as_read(name: str) -> pd.DataFrame | None:
+    def as_read(name: str) -> Frame | None:
         if prefix + name not in rows:
             return None
         frame = Frame(rows[prefix + name], dtype=object)
-        frame.attrs = {"source": f"the saved {name}", "unit": "row", "roles": about.columns}
+        frame.provenance = Provenance(f"the saved {name}", roles=about.columns)
         return frame
 
     scores = Frame(rows[f"{prefix}scores"]).astype({"value": float})

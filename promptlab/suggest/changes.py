@@ -5,9 +5,9 @@ import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
-from promptlab.inputs.diff import Edit, count_words, line_diff, split_edits, word_diff
 from promptlab.report.page import Block, Diff, Facts, Text
 from promptlab.report.result import Presentable
+from promptlab.suggest.diff import Edit, count_words, line_diff, split_edits, word_diff
 
 _TASK_SIGNS = {
     "chatbot": r"customer|support\b|chat|conversation|assistant|friendly|polite|help ?desk"

@@ -6,9 +6,9 @@ from typing import Any
 import ipywidgets as w
 
 from promptlab import Dimension, PromptlabError, save_dimensions, saved_dimensions, suggest_dimensions
-from promptlab.inputs.suggestions import FEWEST, MOST, with_grader
 from promptlab.report.page import Table, Text, count
 from promptlab.run.rubric import Rubric
+from promptlab.suggest.dimensions import FEWEST, MOST, with_grader
 from promptlab.widgets.parts import Field, Job, Panel, View, captioned, row, text_box
 from promptlab.widgets.state import Bench
 

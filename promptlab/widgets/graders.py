@@ -7,10 +7,10 @@ from typing import Any
 import ipywidgets as w
 
 from promptlab import Dimension, Experiment, PromptlabError
-from promptlab.inputs.dimensions import Rule
-from promptlab.inputs.suggestions import recommended_grader, word_limit_text
+from promptlab.inputs.settings import Rule
 from promptlab.report.page import Facts, Text
 from promptlab.run.rubric import GRADERS, Rubric
+from promptlab.suggest.dimensions import recommended_grader, word_limit_text
 from promptlab.widgets.dimensions import change
 from promptlab.widgets.parts import Field, Panel, View, captioned, row, text_box, visible
 from promptlab.widgets.state import Bench

@@ -8,11 +8,11 @@ from pathlib import Path
 import ipywidgets as w
 
 from promptlab import Experiment, PromptlabError
+from promptlab.cases.roles import ROLES, roles_text
+from promptlab.cases.tables import read_table
 from promptlab.files import digest, write_atomically
 from promptlab.inputs.editing import set_prompt
 from promptlab.inputs.experiment import BASELINE
-from promptlab.inputs.roles import ROLES, roles_text
-from promptlab.inputs.tables import read_table
 from promptlab.report.page import Text, count
 from promptlab.widgets.parts import Field, Panel, View, captioned, row, text_box, visible
 from promptlab.widgets.state import Bench
@@ -86,7 +86,7 @@ class PromptPanel(Panel):
             field.widget.disabled = prompt is None
             field.mirror(f"The answers come from the {source}." if prompt is None else prompt)
         if rubric := self._bench.rubric:
-            roles = roles_text(rubric.setup.frame.attrs["roles"])
+            roles = roles_text(rubric.setup.frame.provenance.roles)
             self._about_cases.show(
                 Text(f"{count(len(rubric.setup.frame), 'case')}: {roles}.", "quiet"),
                 *(Text(n, "warning") for n in rubric.setup.notes),
@@ -100,7 +100,7 @@ class PromptPanel(Panel):
         self.cases.mirror(str(experiment.cases), list(dict.fromkeys([*found, str(experiment.cases)])))
         columns: list[str] = []
         if rubric := self._bench.rubric:
-            taken = rubric.setup.frame.attrs["roles"].values()
+            taken = rubric.setup.frame.provenance.roles.values()
             columns = [c for c in rubric.setup.frame.columns if c in taken or c not in ROLES]
         else:
             # The cases may have failed to load just for want of this choice.

@@ -6,12 +6,12 @@ from functools import partial
 import ipywidgets as w
 
 from promptlab import PromptlabError, compare, go_back, history, plan, promote
-from promptlab.inputs.diff import word_diff
 from promptlab.models.loop import Monitor
 from promptlab.models.senders import import_litellm
 from promptlab.redaction import redact
 from promptlab.report.page import Diff, Text
 from promptlab.run.rubric import Rubric
+from promptlab.suggest.diff import word_diff
 from promptlab.widgets.dimensions import store
 from promptlab.widgets.parts import Field, Job, Panel, View, captioned, row, text_box, visible
 from promptlab.widgets.state import STALE, Bench

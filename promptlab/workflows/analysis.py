@@ -6,18 +6,17 @@ from dataclasses import replace
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame, as_text
+from promptlab.cases.comparisons import load_comparisons, load_labels
+from promptlab.cases.loading import read_cases
+from promptlab.cases.tables import Source, find_column
 from promptlab.errors import PromptlabError, listing
-from promptlab.frames import Frame
-from promptlab.inputs.cases import load_cases
-from promptlab.inputs.cells import as_text
-from promptlab.inputs.comparisons import load_comparisons, load_labels
 from promptlab.inputs.prompts import case_list, in_units
-from promptlab.inputs.tables import Source, find_column
-from promptlab.results.labels import check_labels
 from promptlab.run.record import Run, RunInfo, scores_from
 from promptlab.stats.intervals import MAX_RESAMPLES, MIN_RESAMPLES, N_RESAMPLES
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.labelling import with_labels
+from promptlab.workflows.labels import check_labels
 
 
 def analyze(
@@ -44,7 +43,7 @@ def analyze(
     if margin is not None and not 0 < margin < 0.5:
         raise PromptlabError(f"The margin is {margin}. Give a share between 0 and 0.5, such as 0.1.")
     rows = load_comparisons(comparisons)
-    source = rows.attrs["source"]
+    source = rows.provenance.source
     _check_names(rows, source, candidate, baseline)
     unconfirmed = "unconfirmed" in rows and bool(rows.pop("unconfirmed").any())
     scores = scores_from(rows if margin is None else rows.assign(margin=margin), baseline)
@@ -90,13 +89,13 @@ def _check_ids(table: pd.DataFrame, kind: str, scores: pd.DataFrame) -> None:
     theirs, ours = table["id"], scores["id"]
     if not theirs.isin(ours).any():
         raise PromptlabError(
-            f"{table.attrs['source']}: no id is in the comparisons. Use the same ids in both. "
+            f"{table.provenance.source}: no id is in the comparisons. Use the same ids in both. "
             f"The {kind} have {listing(theirs.unique(), 3)}, and the comparisons {listing(ours.unique(), 3)}."
         )
 
 
 def _with_texts(run: Run, sides: tuple[str, str], source: Source, columns: Mapping[str, str] | None) -> Run:
-    cases = load_cases(source, columns, answers=sides)
+    cases = read_cases(source, columns, answers=sides)
     _check_ids(cases, "cases", run.scores)
     found = {side: column for side in sides if (column := find_column(cases, side))}
     outputs = [
@@ -105,7 +104,7 @@ def _with_texts(run: Run, sides: tuple[str, str], source: Source, columns: Mappi
         for case, text in zip(cases["id"], cases[column], strict=True)
     ]
     # What was asked is not known here, so only cases with the same answers too are taken as identical.
-    related = in_units(case_list(cases), found.values(), cases.attrs["roles"].get("group"))
+    related = in_units(case_list(cases), found.values(), cases.provenance.roles.get("group"))
     units = {case.id: case.unit for case in related if case.unit != case.id}
     scores = (
         run.scores.assign(unit=run.scores["id"].map(units).fillna(run.scores["unit"]))
@@ -114,7 +113,7 @@ def _with_texts(run: Run, sides: tuple[str, str], source: Source, columns: Mappi
     )
     sources = {side: f"column {column}" for side, column in found.items()}
     about = replace(
-        run.about, columns=cases.attrs["roles"], sources=sources, answer_columns=list(found.values())
+        run.about, columns=cases.provenance.roles, sources=sources, answer_columns=list(found.values())
     )
     return Run(cases, Frame(outputs) if len(found) == 2 else None, scores, about)
 

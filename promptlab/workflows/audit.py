@@ -4,14 +4,13 @@ from functools import cached_property
 
 import pandas as pd
 
-from promptlab.frames import Frame
+from promptlab.cases.cells import Frame
 from promptlab.report.page import Block, Cards, Heading, Table, Text, count, percent, span
 from promptlab.report.result import CARDS_IN_BRIEF, Presentable
-from promptlab.results.labels import label_column
-from promptlab.stats.bias import LengthBias, PositionBias, position_bias
-from promptlab.stats.calibration import MIN_LABELS, Calibration
+from promptlab.stats.calibration import MIN_LABELS, Calibration, LengthBias, PositionBias, position_bias
 from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING, Estimate
 from promptlab.workflows.browsing import Browser
+from promptlab.workflows.labels import label_column
 from promptlab.workflows.pair import Pair
 
 _POOR_KAPPA = 0.4

@@ -6,10 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame
 from promptlab.errors import PromptlabError, did_you_mean
-from promptlab.frames import Frame
 from promptlab.graders.base import Answered, Grader
-from promptlab.inputs.diff import Edit
 from promptlab.inputs.experiment import BASELINE, ExperimentLike
 from promptlab.models.loop import Monitor
 from promptlab.report.page import Badge, Banner, Block, Plots, Quote, Table, Text, count, percent, span
@@ -21,6 +20,7 @@ from promptlab.run.rubric import Rubric
 from promptlab.stats.intervals import ALPHA
 from promptlab.stats.outcomes import case_outcomes
 from promptlab.stats.verdicts import Preference, find, too_many_missing
+from promptlab.suggest.diff import Edit
 from promptlab.workflows.comparing import choose_part
 from promptlab.workflows.pair import summary_row
 

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from promptlab.cases.cells import Frame, as_text
+from promptlab.cases.loading import input_text
+from promptlab.cases.roles import ROLES
+from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean
-from promptlab.frames import Frame
-from promptlab.inputs.cases import input_text
-from promptlab.inputs.cells import as_text
-from promptlab.inputs.roles import ROLES
-from promptlab.inputs.tables import find_column
 from promptlab.report.page import Badge, Block, Card, Heading, Plots, Table, Text, percent, span
 from promptlab.report.result import Presentable, drawing
-from promptlab.results.labels import label_column
 from promptlab.stats.outcomes import POINTS
 from promptlab.stats.verdicts import find
+from promptlab.workflows.labels import label_column
 from promptlab.workflows.pair import Pair, summary_row
 
 MAX_VALUES = 50

@@ -8,16 +8,13 @@ import pandas as pd
 
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import digest
-from promptlab.graders import tailoring
 from promptlab.graders.base import Answered
 from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, as_experiment, names_experiment
 from promptlab.inputs.prompts import Case
 from promptlab.inputs.settings import HOSTED_JUDGE
-from promptlab.inputs.suggestions import MOST, ranked_dimensions, with_grader
 from promptlab.models.loop import Monitor
 from promptlab.report.page import Block, Card, Cards, count
 from promptlab.report.result import Presentable
-from promptlab.results.labels import check_labels
 from promptlab.run import store
 from promptlab.run.engine import Engine, Task
 from promptlab.run.history import history, run_path
@@ -26,10 +23,12 @@ from promptlab.run.record import outputs_frame
 from promptlab.run.rubric import Dimensions, Rubric
 from promptlab.run.setup import Setup
 from promptlab.stats.intervals import detectable_preference
-from promptlab.stats.sampling import lot
+from promptlab.stats.sampling import uniform_hash
 from promptlab.suggest.changes import PromptDiff
+from promptlab.suggest.dimensions import MOST, ranked_dimensions, tailored, with_grader
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.labelling import read_labels
+from promptlab.workflows.labels import check_labels
 from promptlab.workflows.runs import labelled
 
 FEWEST_IN_A_PART = 15
@@ -66,7 +65,7 @@ def suggest_dimensions(
             f"The local judge cannot write dimensions. Set a judge such as `{HOSTED_JUDGE}`."
         )
     judge, change = setup.judge.model, diff_prompts(experiment)
-    found = setup.call(lambda session: tailoring.tailor(session, judge, change, drafts), [judge])
+    found = setup.call(lambda session: tailored(session, judge, change, drafts), [judge])
     return Dimensions(with_grader(dimension, setup.frame.columns) for dimension in found)
 
 
@@ -197,8 +196,8 @@ def choose_part(setup: Setup, *, confirm: bool) -> Part:
                 f"{experiment.name} holds no cases back. Add `held_back: true`, iterate, and then confirm."
             )
         return Part("all", cases, 0, [])
-    held = [case for case in cases if lot(case.unit, "held back") < experiment.held_back]
-    rest = [case for case in cases if lot(case.unit, "held back") >= experiment.held_back]
+    held = [case for case in cases if uniform_hash(case.unit, "held back") < experiment.held_back]
+    rest = [case for case in cases if uniform_hash(case.unit, "held back") >= experiment.held_back]
     if min(len(held), len(rest)) < FEWEST_IN_A_PART:
         note = (
             f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back, since each part needs "

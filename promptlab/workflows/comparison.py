@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame
+from promptlab.cases.comparisons import ROWS_FORMAT
 from promptlab.errors import check_known
 from promptlab.files import StrPath
-from promptlab.inputs.comparisons import ROWS_FORMAT
-from promptlab.inputs.diff import word_diff
 from promptlab.redaction import redact_data
-from promptlab.report.exports import csv_text
 from promptlab.report.page import (
     Badge,
     Banner,
@@ -28,11 +27,13 @@ from promptlab.report.page import (
     percent,
     span,
 )  # fmt: skip
+from promptlab.report.plain import csv_text
 from promptlab.report.result import CARDS_IN_BRIEF, drawing, written
 from promptlab.run.record import judgments_from
 from promptlab.run.store import Saved
 from promptlab.stats.decision import RANKING
 from promptlab.stats.verdicts import ADVISED_CASES, Estimate
+from promptlab.suggest.diff import word_diff
 from promptlab.workflows.audit import Audit
 from promptlab.workflows.browsing import EXPLORATORY, Browser, Slices
 from promptlab.workflows.pair import Pair, answer_hash
@@ -85,7 +86,7 @@ class Comparison(Pair):
 
         return min(self.by_candidate.values(), key=standing)
 
-    def with_labels(self, labels: pd.DataFrame | None) -> "Comparison":
+    def with_labels(self, labels: Frame | None) -> "Comparison":
         """The same run under other labels. If they say something new, it is decided again."""
         changed = replace(self, labels=labels)
         same = changed.matched_labels.sample == self.matched_labels.sample
@@ -295,7 +296,8 @@ def _notes_on(result: Comparison, name: str) -> Iterator[str]:
         example = result.scores[(result.scores["dimension"] == name) & (result.scores["value"] == 0)].iloc[0]
         yield f'Check the dimension. On case "{example["id"]}", for example: {example["reason"]}'
     if finding.metric.sampling == "stopped":
-        yield f"Settled after {count(finding.tally.counts.n, 'case')}; the interval allows for stopping early."
+        used = count(finding.tally.counts.n, "case")
+        yield f"Settled after {used}; the interval allows for stopping early."
     if name not in result.side_by_side and finding.tally.cases.losses and not finding.metric.required:
         yield f"The candidate newly fails {count(finding.tally.cases.losses, 'case')}."
 

@@ -7,13 +7,12 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, digest, refuse_overwriting, state_folder
-from promptlab.frames import Frame
 from promptlab.graders.judge import SIMILARITY
 from promptlab.inputs.editing import edit
 from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
-from promptlab.inputs.suggestions import with_grader
 from promptlab.models.cache import Cache
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
@@ -25,6 +24,7 @@ from promptlab.run.record import Run, now
 from promptlab.run.rubric import Rubric
 from promptlab.run.variants import ColumnSolver
 from promptlab.stats.drift import ASK_AGAIN, FALL
+from promptlab.suggest.dimensions import with_grader
 from promptlab.workflows.regression import ASKED_AGAIN, RegressionRun
 from promptlab.workflows.runs import load_run
 

@@ -9,12 +9,15 @@ from typing import Literal, TypeVar
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
+from promptlab.cases.cells import Frame, as_name
+from promptlab.cases.comparisons import load_labels
+from promptlab.cases.text import read_text
 from promptlab.errors import PromptlabError, check_known
 from promptlab.files import StrPath, write_atomically
-from promptlab.inputs.cells import as_name
-from promptlab.inputs.comparisons import load_labels
-from promptlab.inputs.text import read_text
-from promptlab.results.labels import (
+from promptlab.run import store
+from promptlab.stats.sampling import uniform_hash
+from promptlab.workflows.comparison import Comparison
+from promptlab.workflows.labels import (
     MAX_NEW,
     VERSION,
     Label,
@@ -23,9 +26,6 @@ from promptlab.results.labels import (
     labelling_order,
     preferred,
 )
-from promptlab.run import store
-from promptlab.stats.sampling import lot
-from promptlab.workflows.comparison import Comparison
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class _Meeting(BaseModel):
     cases: list[str]
 
 
-def read_labels(path: Path) -> pd.DataFrame | None:
+def read_labels(path: Path) -> Frame | None:
     """The file's labels, if it exists. Call it before paying, so that a damaged file stops the run."""
     if not path.exists():
         return None
@@ -82,7 +82,7 @@ def with_labels(result: Comparison, path: StrPath, saved_runs: Sequence[Path] = 
     return result.with_labels(labels)
 
 
-def _mark(labels: pd.DataFrame, meetings: list[_Meeting], cases: set[str]) -> None:
+def _mark(labels: Frame, meetings: list[_Meeting], cases: set[str]) -> None:
     """Add what each label said of the answers that it first met, and whether the cases have outgrown it."""
     names = [_identity(label) for label in labels.to_dict("records")]
     unlabelled = cases - set(labels["id"])
@@ -257,7 +257,7 @@ class LabelBook:
             )
 
     def _sides(self, dimension: str, case: str) -> tuple[str, str]:
-        swapped = lot(case, f"side {dimension} {self.result.answer_hashes[case]}") < 0.5
+        swapped = uniform_hash(case, f"side {dimension} {self.result.answer_hashes[case]}") < 0.5
         return ("candidate", "baseline") if swapped else ("baseline", "candidate")
 
     def _lines(self) -> list[str]:

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from promptlab.cases.cells import Frame
 from promptlab.files import digest
-from promptlab.frames import Frame
 from promptlab.graders.base import ANSWERED
 from promptlab.report.page import percent
 from promptlab.report.result import number
-from promptlab.results.labels import MatchedLabels, label_column, match_labels, tied_to_answers
 from promptlab.run.result import Result
-from promptlab.stats.bias import LengthBias, length_bias
+from promptlab.stats.calibration import LengthBias, length_bias
 from promptlab.stats.decision import Decision, decide
 from promptlab.stats.intervals import N_RESAMPLES
 from promptlab.stats.outcomes import case_outcomes, scores_between
 from promptlab.stats.verdicts import Finding, Preference, find
+from promptlab.workflows.labels import MatchedLabels, label_column, match_labels, tied_to_answers
 
 _WORDIER = 0.10
 _ABOUT_LENGTH = re.compile(
@@ -33,7 +33,7 @@ class Pair(Result):
     baseline: str = "baseline"
     candidates: tuple[str, ...] = ()
     """All that were tried in the run, and so share its allowance for luck."""
-    labels: pd.DataFrame | None = None
+    labels: Frame | None = None
     n_resamples: int = N_RESAMPLES
     seed: int = 0
 
@@ -42,7 +42,7 @@ class Pair(Result):
         return scores_between(self.run.scores, self.candidate, self.baseline)
 
     @cached_property
-    def outcomes(self) -> pd.DataFrame:
+    def outcomes(self) -> Frame:
         """One row for each case and dimension. ``label`` is what people said, in the random sample."""
         if sample := self.matched_labels.sample:
             return Frame(self._judged.assign(label=label_column(self._judged, sample)))
@@ -185,7 +185,7 @@ class Pair(Result):
         return requirement == "no-worse" or self._decided.name == "BETTER"
 
     @cached_property
-    def summary(self) -> pd.DataFrame:
+    def summary(self) -> Frame:
         """One row for each dimension: counts, rates, interval and verdict."""
         return Frame([summary_row(name, self.by_dimension[name], f) for name, f in self.findings.items()])
 

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from promptlab.cases.cells import Frame, as_text
 from promptlab.files import StrPath
-from promptlab.frames import Frame
 from promptlab.graders.judge import SIMILARITY
-from promptlab.inputs.cells import as_text
 from promptlab.inputs.settings import Thresholds
-from promptlab.report.exports import JUnitCase, csv_text, junit_text
 from promptlab.report.page import Badge, Banner, Block, Card, Cards, Facts, Heading, Plots, Table, Text, count
+from promptlab.report.plain import JUnitCase, csv_text, junit_text
 from promptlab.report.result import CARDS_IN_BRIEF, drawing, number, written
 from promptlab.run.result import Result
 from promptlab.run.store import Saved

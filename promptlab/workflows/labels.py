@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
+from promptlab.cases.cells import Frame, as_name
+from promptlab.cases.tables import place
 from promptlab.errors import PromptlabError, listing
-from promptlab.inputs.cells import as_name
-from promptlab.inputs.tables import place
 from promptlab.report.page import count
 from promptlab.stats.calibration import MIN_LABELS
-from promptlab.stats.sampling import lot
+from promptlab.stats.sampling import uniform_hash
 
 VERSION = 1
 MAX_NEW = 0.2
@@ -49,10 +49,10 @@ def label_column(outcomes: pd.DataFrame, labels: Mapping[Key, str]) -> "pd.Serie
 
 def labelling_order(dimension: str, ids: Iterable[str]) -> list[str]:
     """The random order in which cases are offered for labelling."""
-    return sorted(ids, key=lambda case: lot(case, f"label {dimension}"))
+    return sorted(ids, key=lambda case: uniform_hash(case, f"label {dimension}"))
 
 
-def check_labels(labels: pd.DataFrame, names: tuple[str, str]) -> None:
+def check_labels(labels: Frame, names: tuple[str, str]) -> None:
     """Refuse a label that cannot be read. ``names`` are the baseline's and the candidate's."""
     for index, label in zip(labels.index, labels.to_dict("records"), strict=True):
         if str(label["version"] or VERSION) not in (str(VERSION), f"{VERSION}.0"):
@@ -79,13 +79,13 @@ def is_imported(label: Label) -> bool:
     return not (label["baseline_hash"] or label["candidate_hash"])
 
 
-def tied_to_answers(labels: pd.DataFrame) -> "pd.Series[bool]":
+def tied_to_answers(labels: Frame) -> "pd.Series[bool]":
     """Which labels can tell one candidate from another."""
     return labels.filter(["candidate_hash", "first_met"]).notna().any(axis=1)
 
 
 def match_labels(
-    labels: pd.DataFrame, judged: pd.DataFrame, hashes: Mapping[str, tuple[str, str]], names: tuple[str, str]
+    labels: Frame, judged: pd.DataFrame, hashes: Mapping[str, tuple[str, str]], names: tuple[str, str]
 ) -> MatchedLabels:
     """``judged`` holds the outcomes that are not missing; ``hashes`` and ``names`` are baseline first."""
     check_labels(labels, names)

@@ -1,16 +1,43 @@
-"""Column names and cell values, whatever format they came in."""
+"""Column names, cell values and the frame that holds them, whatever format they came in."""
 
 import datetime
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from promptlab.errors import PromptlabError
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a table came from, what its index counts, and which column was taken for each role."""
+
+    source: str = "the DataFrame"
+    unit: str = "row"
+    roles: dict[str, str] = field(default_factory=dict)
+
+
+class Frame(pd.DataFrame):
+    """A DataFrame whose cells stay text in a notebook, where "$5 or $6" would be typeset as maths."""
+
+    _metadata = ["provenance"]  # noqa: RUF012, since pandas reads this list to know what a copy keeps
+    provenance = Provenance()
+
+    @property
+    def _constructor(self) -> type["Frame"]:
+        return Frame
+
+    def _repr_html_(self) -> str | None:
+        with pd.option_context("display.html.use_mathjax", False):
+            html: str | None = pd.DataFrame(self)._repr_html_()  # type: ignore[operator]
+        return html
+
 
 MAX_CELL_CHARS = 5_000_000
 MAX_COLUMNS = 2_000
@@ -90,13 +117,11 @@ def as_name(value: object) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else as_text(value)
 
 
-def build_frame(
-    columns: Mapping[str, list[Any]], numbers: Iterable[int], source: str, unit: str
-) -> pd.DataFrame:
-    """A table whose index and attrs say where each row came from."""
+def build_frame(columns: Mapping[str, list[Any]], numbers: Iterable[int], source: str, unit: str) -> Frame:
+    """A table whose index and provenance say where each row came from."""
     index = pd.Index(np.fromiter(numbers, dtype=np.int64))
     # Object columns keep None apart from "" and leave each value as the file had it.
     arrays = {name: np.fromiter(cells, dtype=object, count=len(index)) for name, cells in columns.items()}
-    frame = pd.DataFrame(arrays, index=index, dtype=object, copy=False)
-    frame.attrs = {"source": source, "unit": unit}
+    frame = Frame(arrays, index=index, dtype=object, copy=False)
+    frame.provenance = Provenance(source, unit)
     return frame

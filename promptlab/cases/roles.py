@@ -3,10 +3,9 @@
 import re
 from collections.abc import Collection, Mapping
 
-import pandas as pd
-
+from promptlab.cases.cells import Frame, column_key
+from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean, listing
-from promptlab.inputs.tables import column_key, find_column
 
 # After the role's own name, each group is tried in turn. Two matches within a group are ambiguous.
 _NAMES = {
@@ -44,10 +43,10 @@ USUAL_NAMES = [
 
 
 def assign_roles(
-    table: pd.DataFrame, columns: Mapping[str, str | None], answers: Collection[str], placed: Collection[str]
+    table: Frame, columns: Mapping[str, str | None], answers: Collection[str], placed: Collection[str]
 ) -> dict[str, str]:
     """Map each role to its column, by the user's `columns` first and then by the usual names."""
-    source = table.attrs["source"]
+    source = table.provenance.source
     roles = _chosen(table, columns)
     # A column with a role's exact name has that role to whoever reads the frame, so it cannot opt out.
     under_test = {find_column(table, name) for name in answers} - set(_NAMES)
@@ -91,7 +90,7 @@ def named_like(role: str, column: str) -> bool:
     return bool(_by_name(role, [column]))
 
 
-def _chosen(table: pd.DataFrame, columns: Mapping[str, str | None]) -> dict[str, str]:
+def _chosen(table: Frame, columns: Mapping[str, str | None]) -> dict[str, str]:
     roles = {}
     for role, name in columns.items():
         if role not in (known := [*_NAMES, "group"]):
@@ -103,7 +102,7 @@ def _chosen(table: pd.DataFrame, columns: Mapping[str, str | None]) -> dict[str,
         found = find_column(table, name)
         if found is None:
             raise PromptlabError(
-                f'{table.attrs["source"]}: no "{name}" column, which `columns:` names as the {role}. '
+                f'{table.provenance.source}: no "{name}" column, which `columns:` names as the {role}. '
                 f"{did_you_mean(name, table.columns)}"
             )
         roles[role] = found

@@ -7,12 +7,11 @@ from itertools import chain, repeat
 from typing import Any
 
 import orjson
-import pandas as pd
 
-from promptlab.errors import PromptlabError
-from promptlab.inputs.cells import (
+from promptlab.cases.cells import (
     MAX_CELL_CHARS,
     MAX_DEPTH,
+    Frame,
     build_frame,
     check_width,
     column_key,
@@ -20,6 +19,7 @@ from promptlab.inputs.cells import (
     plain,
     too_deep,
 )
+from promptlab.errors import PromptlabError
 
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -27,7 +27,7 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _NUMBER_SHAPES = bytes.maketrans(b"123456789 \t,[-", b"000000000:::::")
 
 
-def read_json(text: str, name: str, known: frozenset[str], *, lines: bool) -> pd.DataFrame:
+def read_json(text: str, name: str, known: frozenset[str], *, lines: bool) -> Frame:
     """Read one JSON document or a series of objects. `lines` says that a lone object is one row."""
     numbers, values, checked = _parse_lines(text) or _parse_stream(text, name)
     if len(values) == 1 and (isinstance(values[0], list) or not lines):
@@ -90,7 +90,7 @@ def _invalid(error: ValueError, name: str, start: int, rest: str) -> PromptlabEr
     )
 
 
-def read_document(document: Any, name: str, known: frozenset[str]) -> pd.DataFrame:
+def read_document(document: Any, name: str, known: frozenset[str]) -> Frame:
     """Read the rows of a parsed JSON or YAML document."""
     rows = _rows_of(document, name, known) if isinstance(document, Mapping) else document
     if rows is None:
@@ -125,7 +125,7 @@ def _rows_of(document: Mapping[Any, Any], name: str, known: frozenset[str]) -> l
 
 def from_records(
     records: Sequence[Any], numbers: Sequence[int], source: str, unit: str, *, checked: bool = False
-) -> pd.DataFrame:
+) -> Frame:
     """Make a table of objects. `checked` says that their values are already plain and within limits."""
     if not checked or set(map(type, records)) - {dict}:
         records = list(_checked(records, numbers, f"{source} {unit}"))

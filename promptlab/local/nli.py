@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from promptlab.errors import PromptlabError, import_extra
-from promptlab.models import hub
+from promptlab.local import hub
 from promptlab.redaction import redact
 
 NAME = "cross-encoder/nli-deberta-v3-small"

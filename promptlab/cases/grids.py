@@ -9,18 +9,17 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-import pandas as pd
-
-from promptlab.errors import PromptlabError
-from promptlab.inputs.cells import (
+from promptlab.cases.cells import (
     MAX_CELL_CHARS,
+    Frame,
     as_text,
     build_frame,
     check_width,
     count_known,
     plain,
 )
-from promptlab.inputs.text import MAX_FILE_BYTES, check_size
+from promptlab.cases.text import MAX_FILE_BYTES, check_size
+from promptlab.errors import PromptlabError
 
 Row = tuple[int, list[str]]
 
@@ -30,7 +29,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\uffff"
 
 
-def read_delimited(text: str, name: str, known: frozenset[str]) -> pd.DataFrame:
+def read_delimited(text: str, name: str, known: frozenset[str]) -> Frame:
     """Read text that is separated by commas, semicolons, tabs or bars."""
     # The module's limit is global and low. Ours is applied afterwards, with the place.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
@@ -103,7 +102,7 @@ def _find_header(rows: list[Row], known: frozenset[str]) -> int:
     return max(ranks, key=ranks.__getitem__)
 
 
-def _under_header(rows: list[Row], source: str, unit: str, known: frozenset[str]) -> pd.DataFrame:
+def _under_header(rows: list[Row], source: str, unit: str, known: frozenset[str]) -> Frame:
     if not rows:
         return build_frame({}, [], source, unit)
     (header_number, header), *body = rows[_find_header(rows, known) :]
@@ -136,7 +135,7 @@ def _check_row(cells: list[str], header: list[str], needed: int, where: str) -> 
         )
 
 
-def read_workbook(data: bytes, name: str, known: frozenset[str]) -> pd.DataFrame:
+def read_workbook(data: bytes, name: str, known: frozenset[str]) -> Frame:
     """Read the visible sheet whose header has the most known names, or the first of equals."""
     import openpyxl
 

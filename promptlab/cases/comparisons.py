@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from promptlab.cases.cells import Frame, as_name, as_text
+from promptlab.cases.tables import Source, find_column, place, read_table
 from promptlab.errors import PromptlabError, listing
-from promptlab.inputs.cells import as_name, as_text
-from promptlab.inputs.tables import Source, find_column, place, read_table
 
 _COMPARISON = ("id", "model_a", "model_b", "score")
 _LABEL = ("id", "winner")
@@ -25,11 +25,13 @@ _SAMPLINGS = {"": "fixed", "fixed": "fixed", "stopped": "stopped", "exhausted": 
 _FORMATS = {"promptlab-comparisons/1", ROWS_FORMAT}
 
 
-def load_comparisons(source: Source) -> pd.DataFrame:
+def load_comparisons(source: Source) -> Frame:
     """Read rows of `id`, `model_a`, `model_b`, `dimension` and `score`, which is NaN for no verdict."""
     rows = _read(source, _COMPARISON, ["dimension"])
     if rows.empty:
-        raise PromptlabError(f"{rows.attrs['source']}: no comparisons. Add rows with {listing(_COMPARISON)}.")
+        raise PromptlabError(
+            f"{rows.provenance.source}: no comparisons. Add rows with {listing(_COMPARISON)}."
+        )
     _clean_names(rows, ["id", "model_a", "model_b"])
     _check_spelling(rows, ["model_a", "model_b"])
     _check_spelling(rows, ["dimension"])
@@ -37,7 +39,7 @@ def load_comparisons(source: Source) -> pd.DataFrame:
     return _leading(_with_own_columns(rows), ["id", "model_a", "model_b", "dimension", "score"])
 
 
-def _with_own_columns(rows: pd.DataFrame) -> pd.DataFrame:
+def _with_own_columns(rows: Frame) -> Frame:
     """Our exports say how each dimension was graded. Another tool's "margin" may mean anything."""
     readers: dict[str, Callable[[Any], Any]] = {
         **dict.fromkeys(
@@ -49,7 +51,7 @@ def _with_own_columns(rows: pd.DataFrame) -> pd.DataFrame:
     }
     formats = set(map(str, rows["format"].tolist())) if "format" in rows else set()
     if newer := {name for name in formats if name.startswith("promptlab")} - _FORMATS:
-        raise PromptlabError(f"{rows.attrs['source']} has the format {listing(newer)}. Upgrade promptlab.")
+        raise PromptlabError(f"{rows.provenance.source} has the format {listing(newer)}. Upgrade promptlab.")
     # A result's own frame has these two, and carries no format.
     if not formats & _FORMATS and not {"candidate_failed", "sampling"} <= set(rows.columns):
         return rows.drop(columns=[*readers, "a_hash", "b_hash", "judge", "dropped"], errors="ignore")
@@ -58,7 +60,7 @@ def _with_own_columns(rows: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def load_labels(source: Source) -> pd.DataFrame:
+def load_labels(source: Source) -> Frame:
     """Read rows of `id`, `dimension` and `winner`, with None for the optional fields that a row lacks."""
     rows = _read(source, _LABEL, ["dimension", *_LABEL_EXTRAS])
     if column := find_column(rows, "round"):
@@ -74,13 +76,13 @@ def load_labels(source: Source) -> pd.DataFrame:
     return _leading(rows, ["id", "dimension", "winner", *_LABEL_EXTRAS])
 
 
-def _read(source: Source, required: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
+def _read(source: Source, required: Sequence[str], optional: Sequence[str]) -> Frame:
     """The table, with every required and optional column under its standard name."""
     rows = read_table(source, [*required, *optional])
     found = {name: find_column(rows, name) for name in [*required, *optional]}
     if len(rows) and (missing := [name for name in required if found[name] is None]):
         raise PromptlabError(
-            f"{rows.attrs['source']}: no {listing(missing)} among the columns {listing(rows.columns)}. "
+            f"{rows.provenance.source}: no {listing(missing)} among the columns {listing(rows.columns)}. "
             f"Give each row {listing(required)}."
         )
     rows = rows.rename(columns={column: name for name, column in found.items() if column})
@@ -89,11 +91,11 @@ def _read(source: Source, required: Sequence[str], optional: Sequence[str]) -> p
     return rows
 
 
-def _leading(rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+def _leading(rows: Frame, names: list[str]) -> Frame:
     return rows[names + [name for name in rows.columns if name not in names]]
 
 
-def _clean_names(rows: pd.DataFrame, required: Sequence[str]) -> None:
+def _clean_names(rows: Frame, required: Sequence[str]) -> None:
     for column in [*required, "dimension"]:
         cells = rows[column].to_numpy()
         if pd.api.types.infer_dtype(cells) not in ("string", "integer", "empty"):
@@ -109,7 +111,7 @@ def _clean_names(rows: pd.DataFrame, required: Sequence[str]) -> None:
         rows[column] = names.take(codes).set_axis(rows.index)
 
 
-def _check_spelling(rows: pd.DataFrame, columns: Sequence[str]) -> None:
+def _check_spelling(rows: Frame, columns: Sequence[str]) -> None:
     """Refuse "Tone" beside "tone", which would otherwise split one dimension or model into two."""
     spellings: dict[str, str] = {}
     for column in columns:
@@ -120,7 +122,7 @@ def _check_spelling(rows: pd.DataFrame, columns: Sequence[str]) -> None:
                 raise PromptlabError(f'{where}: "{name}" is written "{first}" elsewhere. Use one spelling.')
 
 
-def _converted(rows: pd.DataFrame, column: str, convert: Callable[[Any], Any], wanted: str) -> list[Any]:
+def _converted(rows: Frame, column: str, convert: Callable[[Any], Any], wanted: str) -> list[Any]:
     values = []
     for index, cell in zip(rows.index.tolist(), rows[column].tolist(), strict=True):
         try:
@@ -136,7 +138,7 @@ def _flag(cell: Any) -> bool | None:
     return _BOOLEANS[as_name(cell).lower()]
 
 
-def _scores(rows: pd.DataFrame) -> NDArray[np.float64]:
+def _scores(rows: Frame) -> NDArray[np.float64]:
     cells = rows["score"].to_numpy()
     if set(map(type, cells)) <= {float, int, type(None)}:
         with suppress(OverflowError):

@@ -6,41 +6,44 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import pandas as pd
-
 from promptlab import files
+from promptlab.cases.cells import Frame, as_name, as_text, build_frame, column_key, plain
+from promptlab.cases.roles import ROLES, USUAL_NAMES, assign_roles
+from promptlab.cases.tables import Source, find_column, place, read_table
 from promptlab.errors import PromptlabError, listing
-from promptlab.frames import Frame
-from promptlab.inputs.cells import as_name, as_text, build_frame, column_key, plain
-from promptlab.inputs.roles import ROLES, USUAL_NAMES, assign_roles
-from promptlab.inputs.tables import Source, find_column, place, read_table
 
 # promptfoo and LangSmith nest a case's fields. Each becomes a column, named as in their CSV files.
 _NESTED = {"vars": "", "inputs": "input_", "outputs": "output_"}
 _LIST = re.compile(r"""\s*\[\s*[\]{"'\d]""")
 
 
-def load_cases(
+def load_cases(source: Source, columns: Mapping[str, str | None] | None = None) -> Frame:
+    """Read cases from a file, a DataFrame or a list of dicts.
+
+    The result has `id` and `input`; `reference`, `references` and `context` where the source has them;
+    and the source's own columns. `columns` maps a role to its column, or to "" for none, and
+    `attrs["roles"]` says which column was taken for what.
+    """
+    cases = read_cases(source, columns)
+    cases.attrs = {"roles": cases.provenance.roles}
+    return cases
+
+
+def read_cases(
     source: Source,
     columns: Mapping[str, str | None] | None = None,
     *,
     answers: Collection[str] = (),
     placed: Collection[str] = (),
-) -> pd.DataFrame:
-    """Read cases from a file, a DataFrame or a list of dicts.
-
-    The result has `id` and `input`; `reference`, `references` and `context` where the source has them;
-    and the source's own columns. `attrs["roles"]` says which column was taken for what.
-
-    `columns` maps a role to its column, or to "" for none. `answers` names the columns that hold
-    answers under test, and `placed` those that a prompt places.
-    """
+) -> Frame:
+    """`answers` names the columns that hold answers under test, and `placed` those that a prompt places."""
     columns = columns or {}
     table = _unnest(read_table(source, [*USUAL_NAMES, *filter(None, columns.values()), *answers, *placed]))
     if table.empty:
-        raise PromptlabError(f"{table.attrs['source']}: no cases. Add a row for each, with an input.")
+        raise PromptlabError(f"{table.provenance.source}: no cases. Add a row for each, with an input.")
     roles = assign_roles(table, columns, answers, placed)
     fields: dict[str, list[Any]] = {"input": _inputs(table, roles.get("input"), placed)}
     fields = {"id": _ids(table, roles, fields["input"], answers), **fields}
@@ -53,8 +56,8 @@ def load_cases(
         # A column that has a role's name without the role steps aside, so that it is not read as one.
         if name not in ROLES or roles.get(name) != name:
             fields[f"original_{name}" if name in ROLES else name] = table[name].tolist()
-    cases = Frame(build_frame(fields, table.index, table.attrs["source"], table.attrs["unit"]))
-    cases.attrs = table.attrs | {"roles": roles}
+    cases = build_frame(fields, table.index, table.provenance.source, table.provenance.unit)
+    cases.provenance = replace(cases.provenance, roles=roles)
     return cases
 
 
@@ -77,7 +80,7 @@ def _is_chat(value: list[Any]) -> bool:
     return objects and any("role" in item and "content" in item for item in value)
 
 
-def _unnest(table: pd.DataFrame) -> pd.DataFrame:
+def _unnest(table: Frame) -> Frame:
     fields = {name: table[name].tolist() for name in table.columns}
     for name in table.columns:
         cells, prefix = fields[name], _NESTED.get(column_key(name))
@@ -92,7 +95,7 @@ def _unnest(table: pd.DataFrame) -> pd.DataFrame:
     for name in list(fields):
         if name.startswith("vars."):
             fields.setdefault(name.removeprefix("vars."), fields[name])
-    return build_frame(fields, table.index, table.attrs["source"], table.attrs["unit"])
+    return build_frame(fields, table.index, table.provenance.source, table.provenance.unit)
 
 
 def _listed(cell: Any, where: str) -> Any:
@@ -105,7 +108,7 @@ def _listed(cell: Any, where: str) -> Any:
     return cell
 
 
-def _contexts(table: pd.DataFrame, column: str) -> list[str]:
+def _contexts(table: Frame, column: str) -> list[str]:
     cells = table[column].tolist()
     # The other names are those of lists of passages. A plain "context" may be JSON that is meant as text.
     if column_key(column).endswith(("contexts", "retrievalcontext")):
@@ -118,7 +121,7 @@ def _texts(cell: Any) -> list[str]:
     return [text for text in texts if text.strip()]
 
 
-def _inputs(table: pd.DataFrame, column: str | None, placed: Collection[str]) -> list[Any]:
+def _inputs(table: Frame, column: str | None, placed: Collection[str]) -> list[Any]:
     if column is None:
         return [""] * len(table)
     optional = bool({find_column(table, name) for name in placed} - {column, None})
@@ -147,7 +150,7 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     return kept
 
 
-def _references(table: pd.DataFrame, roles: Mapping[str, str]) -> list[list[str]]:
+def _references(table: Frame, roles: Mapping[str, str]) -> list[list[str]]:
     nothing = [None] * len(table)
     firsts, others = (
         table[roles[role]] if role in roles else nothing for role in ("reference", "references")
@@ -161,9 +164,7 @@ def _references(table: pd.DataFrame, roles: Mapping[str, str]) -> list[list[str]
     return accepted
 
 
-def _ids(
-    table: pd.DataFrame, roles: Mapping[str, str], inputs: list[Any], answers: Collection[str]
-) -> list[str]:
+def _ids(table: Frame, roles: Mapping[str, str], inputs: list[Any], answers: Collection[str]) -> list[str]:
     ids = list(map(as_name, table[roles["id"]])) if "id" in roles else [""] * len(table)
     if not all(ids):
         made = _content_ids(table.drop(columns=[c for a in answers if (c := find_column(table, a))]), inputs)
@@ -173,13 +174,13 @@ def _ids(
             index for index, name in zip(table.index, ids, strict=True) if name == repeated[0]
         )
         raise PromptlabError(
-            f'{place(table, second)}: the id "{repeated[0]}" is also on {table.attrs["unit"]} {first}. '
+            f'{place(table, second)}: the id "{repeated[0]}" is also on {table.provenance.unit} {first}. '
             f'Repeated ids: {listing(repeated)}. Give each case its own, or set `columns: {{id: ""}}`.'
         )
     return ids
 
 
-def _content_ids(table: pd.DataFrame, inputs: list[Any]) -> list[str]:
+def _content_ids(table: Frame, inputs: list[Any]) -> list[str]:
     """Ids from the input alone where it is unique, so that labels and baselines outlive other edits."""
     digests = [_digest([input_text(value)]) for value in inputs]
     shared = Counter(digests)

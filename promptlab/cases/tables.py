@@ -9,17 +9,15 @@ from typing import Any
 
 import pandas as pd
 
+from promptlab.cases import grids, records
+from promptlab.cases.cells import Frame, as_text, column_key
+from promptlab.cases.text import check_size, decode, parse_yaml, read_bytes
 from promptlab.errors import PromptlabError, import_extra, listing
-from promptlab.inputs import grids, records
-from promptlab.inputs.cells import as_text, column_key
-from promptlab.inputs.text import check_size, decode, read_bytes
-
-__all__ = ["Source", "column_key", "find_column", "place", "read_table"]
 
 Source = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 
-def read_table(source: Source, expected: Iterable[str] = ()) -> pd.DataFrame:
+def read_table(source: Source, expected: Iterable[str] = ()) -> Frame:
     """Read a file, a DataFrame or a list of dicts. Text stays text, and a null or absent value is None.
 
     The index is each row's number in the source, for `place`. `expected` names likely columns; they
@@ -39,25 +37,25 @@ def read_table(source: Source, expected: Iterable[str] = ()) -> pd.DataFrame:
     )
 
 
-def place(frame: pd.DataFrame, index: Hashable) -> str:
+def place(frame: Frame, index: Hashable) -> str:
     """Where a row came from, such as "cases.csv line 12"."""
-    return f"{frame.attrs.get('source', 'the DataFrame')} {frame.attrs.get('unit', 'row')} {index}"
+    return f"{frame.provenance.source} {frame.provenance.unit} {index}"
 
 
-def find_column(frame: pd.DataFrame, name: str) -> str | None:
+def find_column(frame: Frame, name: str) -> str | None:
     """The column with this exact name, or else the one that differs only in case and spacing."""
     if name in frame.columns:
         return name
     found = [str(column) for column in frame.columns if column_key(column) == column_key(name)]
     if len(found) > 1:
         raise PromptlabError(
-            f'{frame.attrs.get("source", "the DataFrame")}: "{name}" could be any of the columns '
+            f'{frame.provenance.source}: "{name}" could be any of the columns '
             f"{listing(found)}. Rename or remove all but one."
         )
     return found[0] if found else None
 
 
-def _read_file(path: Path, known: frozenset[str]) -> pd.DataFrame:
+def _read_file(path: Path, known: frozenset[str]) -> Frame:
     name, suffix = str(path), path.suffix.lower()
     data = read_bytes(path)
     if suffix in (".xls", ".xlsb", ".ods", ".numbers", ".gz", ".zip"):
@@ -76,9 +74,7 @@ def _read_file(path: Path, known: frozenset[str]) -> pd.DataFrame:
     return grids.read_delimited(text, name, known)
 
 
-def _read_yaml(text: str, name: str, known: frozenset[str]) -> pd.DataFrame:
-    from promptlab.inputs.yaml_file import parse_yaml
-
+def _read_yaml(text: str, name: str, known: frozenset[str]) -> Frame:
     frame = records.read_document(parse_yaml(text, name, keep_text=True), name, known)
     for column in frame:
         # YAML needs no quotes around text, so a bare 42 is as much text as it is in a CSV file.
@@ -87,7 +83,7 @@ def _read_yaml(text: str, name: str, known: frozenset[str]) -> pd.DataFrame:
     return frame
 
 
-def _read_parquet(data: bytes, name: str) -> pd.DataFrame:
+def _read_parquet(data: bytes, name: str) -> Frame:
     arrow = import_extra("pyarrow", "parquet")
     try:
         file = import_extra("pyarrow.parquet", "parquet").ParquetFile(io.BytesIO(data))
@@ -100,7 +96,7 @@ def _read_parquet(data: bytes, name: str) -> pd.DataFrame:
         raise PromptlabError(f"{name}: not a readable Parquet file ({error}). Export it again.") from error
 
 
-def _from_frame(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+def _from_frame(frame: pd.DataFrame, name: str) -> Frame:
     if named := [level for level in frame.index.names if level is not None and level not in frame.columns]:
         frame = frame.reset_index(named)
     names = [str(column) for column in frame.columns]

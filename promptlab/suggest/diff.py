@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher, unified_diff
 from itertools import pairwise, zip_longest
-from typing import Literal
 
-Span = tuple[Literal["same", "removed", "added"], str]
+from promptlab.redaction import redact
+from promptlab.report.page import Span
 
 # These scripts put no spaces between words, so each character counts as one.
 _UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\uff66-\uff9f"
@@ -30,7 +30,8 @@ def line_diff(old: str, new: str) -> str:
 
 def word_diff(old: str, new: str) -> list[Span]:
     """Lines are matched first, which keeps long prompts quick and the result readable."""
-    before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    # A key could lie across several spans, where nothing would recognise it.
+    before, after = redact(old).splitlines(keepends=True), redact(new).splitlines(keepends=True)
     spans: list[Span] = []
     for tag, i, j, k, m in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
         removed, added = "".join(before[i:j]), "".join(after[k:m])

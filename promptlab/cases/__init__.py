@@ -1,0 +1,1 @@
+"""Case files and their formats, and the other tables that users bring."""

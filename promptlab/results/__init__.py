@@ -1,1 +1,0 @@
-"""What the workflows return: the frames, how they read, and how they are stored."""
