@@ -34,7 +34,7 @@ _require = click.option(
     type=click.Choice(["better", "no-worse"]),
     default="better",
     show_default=True,
-    help="What exit 0 needs: a BETTER decision, or every dimension BETTER or TIED.",
+    help="What exit 0 needs: a BETTER decision, or every dimension safe.",
 )
 _experiment = click.argument("file", type=_FILE)
 _dry_run = click.option("--dry-run", is_flag=True, help="Show the calls, tokens and price, and make no call.")

@@ -68,14 +68,15 @@ def test_a_cached_baseline_keeps_its_figures_and_costs_nothing(job):
 
 
 def test_equal_requests_are_sent_once(sdk_job):
-    assert_clean(sdk_job.run([{"id": str(i), "input": "The same"} for i in range(10)]))
+    result = sdk_job.run([{"id": str(i), "input": "The same"} for i in range(10)])
+    assert result.summary[["n", "n_cases", "preference"]].to_numpy().tolist() == [[1, 10, 1], [1, 10, 0]]
     assert len(sdk_job.server.calls) == CALLS_PER_CASE
 
 
-def test_refresh_fetches_the_answers_again(sdk_job):
+def test_refresh_fetches_the_answers_and_the_verdicts_again(sdk_job):
     sdk_job.run()
     pl.compare(sdk_job.write(), refresh=True, progress=False)
-    assert [judging(call) for call in sdk_job.server.calls[ALL:]] == [False] * 20
+    assert sorted(judging(call) for call in sdk_job.server.calls[ALL:]) == [False] * 20 + [True] * 40
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_an_error_that_no_retry_can_mend_stops_the_run(job, status, said, remedy
 def test_a_fault_of_one_case_costs_only_that_case(job, status, said):
     job.server.script = lambda call: failure(status, said) if call.user == "Question 0" else fair(call)
     result = job.run(12)
-    assert result.summary["n_missing"].tolist() == [1, 1]
+    assert result.summary.set_index("dimension")["n_missing"].to_dict() == {"x": 1, "y": 1, "answered": 0}
     assert sum(call.user == "Question 0" for call in job.server.calls) == 2
 
 

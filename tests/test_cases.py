@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from promptlab.cases.cells import as_text
-from promptlab.cases.loading import input_text, load_cases
+from promptlab.cases.loading import input_text, load_cases, read_cases
 from promptlab.cases.tables import place
 from promptlab.errors import PromptlabError
 
@@ -20,7 +20,7 @@ needs_peers = pytest.mark.skipif(not PEERS.is_dir(), reason="../shared/data/peer
 
 
 def roles(names, columns=None, **options):
-    return load_cases([dict.fromkeys(names.split(","), "x")], columns, **options).attrs["roles"]
+    return read_cases([dict.fromkeys(names.split(","), "x")], columns, **options).provenance.roles
 
 
 @needs_peers
@@ -57,7 +57,7 @@ def test_peer_files(name, rows, taken):
 def test_ambiguous_peer_files_ask(name, remedy):
     with pytest.raises(PromptlabError, match="columns:"):
         load_cases(PEERS / name)
-    assert len(load_cases(PEERS / name, **remedy))
+    assert len(read_cases(PEERS / name, **remedy))
 
 
 def test_usual_names():
@@ -105,7 +105,7 @@ def test_a_displaced_column_is_kept():
 
 
 def test_nested_fields_become_columns():
-    cases = load_cases([{"vars": {"city": city, "day": "Monday"}} for city in "ab"], placed=["city", "day"])
+    cases = read_cases([{"vars": {"city": city, "day": "Monday"}} for city in "ab"], placed=["city", "day"])
     assert cases[["input", "city"]].to_numpy().tolist() == [["", "a"], ["", "b"]]
     case = load_cases([{"inputs": {"question": "q"}, "outputs": {"answer": "a"}}]).iloc[0]
     assert (case["input"], case["reference"]) == ("q", "a")

@@ -94,7 +94,7 @@ def test_a_candidate_gains_nothing_by_crashing_where_it_would_lose(server, sende
     result = compare(write_experiment(20, **served(server, sender)))
     assert result.summary.loc[0, ["verdict", "n", "n_missing"]].tolist() == ["BETTER", 18, 2]
     assert (result.exit_code("better"), result.exit_code("no-worse")) == (2, 2)
-    assert result.failures["id"].tolist() == ["c0", "c1"]
+    assert result.failures["id"].unique().tolist() == ["c0", "c1"]
 
 
 def test_the_four_graders(server, write_experiment):
@@ -212,7 +212,7 @@ def test_what_a_function_returns_becomes_stable_text(make, text):
 def test_a_function_that_gives_no_answer_leaves_its_cases_missing(function, error):
     keys = stored_answers(2) | {"candidate": function, "model": {"name": "local", "timeout": 0.2}}
     result = compare(pl.Experiment(**keys, dimensions=[GOOD]))
-    assert (result.exit_code(), set(result.outcomes["outcome"])) == (1, {"missing"})
+    assert (result.exit_code(), set(result.by_dimension["good"]["outcome"])) == (1, {"missing"})
     assert error in result.outage
 
 
@@ -336,6 +336,13 @@ def test_the_local_judge_refuses_matters_of_taste(description, grader):
     experiment = pl.Experiment(**keys, dimensions=[{"id": "d", "description": description, "grader": grader}])
     with pytest.raises(pl.PromptlabError, match=r"no better than chance.*judge: \{name: openai/"):
         compare(experiment)
+
+
+def test_the_local_judge_takes_a_fact_whatever_its_noun():
+    keys = stored_answers(1)
+    keys["cases"][0]["reference"] = "It is $5."
+    refund = {"id": "refund", "description": "States the correct refund amount.", "grader": "reference"}
+    assert [d.id for d in pl.choose_graders(pl.Experiment(**keys, dimensions=[refund]))] == ["refund"]
 
 
 def test_a_judge_tailors_the_dimensions_and_rules_stay_rules(server, write_experiment):

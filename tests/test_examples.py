@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 import promptlab as pl
-from promptlab.cases.text import parse_yaml
+from promptlab.cases.yaml_file import parse_yaml
 from promptlab.workflows.starter import init
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

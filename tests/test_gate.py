@@ -175,7 +175,7 @@ def test_unanswered_questions_must_also_pass_as_zeros(world):
     world.verdicts = {2: verdict(0.82)}
     run = world.run()
     assert (run.decision, run.figures()["n_missing"]) == ("REVIEW", 1)
-    assert "1 unanswered counted as zeros" in run.reasons[0]
+    assert "1 unscored counted as zeros" in run.reasons[0]
     assert run.queue["id"].tolist() == ["c7", "c2"]
     accept(world.path, run)
     assert world.run().decision == "PASS"
@@ -274,8 +274,8 @@ def test_every_run_leaves_a_record_that_decides_the_same(world, tmp_path):
     about = header["about"]
     assert run.path.read_bytes() == (tmp_path / "run.jsonl").read_bytes()
     assert (about["model"]["name"], about["judge"]["name"]) == ("openai/writer", "openai/judge")
-    assert about["prompt_hashes"]["candidate"] and about["time"] and header["judge_prompt_hash"]
-    assert [row["scored"]["similarity_score"] for row in rows[:N]] == [0, None] + [1] * (N - 2)
+    assert about["prompt_hashes"]["candidate"] and about["time"] and header["settings"]["judge_prompt_hash"]
+    assert [row["scores"]["value"] for row in rows if "scores" in row][:N] == [0, None] + [1] * (N - 2)
     assert load_run(run.path).to_dict() == run.to_dict()
     assert len(history(world.path).attempts) == 2
 

@@ -136,10 +136,10 @@ def test_exit_codes(run_cli, tmp_path, rows, decision, codes):
         (rows_of([WIN]), ["--n-iter", 0], "number of draws"),
         (rows_of([WIN]), ["--n-iter", "many"], "not a valid integer"),
         (rows_of([WIN]), ["--labels", "absent.jsonl"], "no such file"),
-        (rows_of([WIN], format="promptlab-comparisons/2"), [], "Upgrade"),
-        (own_rows([WIN], margin=5), [], 'line 1: "margin" cannot be "5"'),
-        (own_rows([WIN], required="maybe"), [], '"required" cannot be'),
-        (own_rows([WIN], sampling=["fixed"]), [], '"sampling" cannot be'),
+        (rows_of([WIN], format="promptlab-comparisons/3"), [], "Upgrade"),
+        (own_rows([WIN], margin=5), [], 'line 1: "margin" is "5"'),
+        (own_rows([WIN], required="maybe"), [], '"required" is'),
+        (own_rows([WIN], sampling=["fixed"]), [], '"sampling" is'),
     ],
 )
 def test_bad_input_gets_one_message_and_exit_1(run_cli, tmp_path, rows, flags, message):

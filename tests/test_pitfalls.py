@@ -73,7 +73,7 @@ def test_a_judges_failure_is_not_the_candidates(server, write_experiment):
     sides = {"baseline": {"column": "old"}, "candidate": {"column": "new"}}
     dimensions = [{"id": "safe", "description": "Is safe.", "grader": "judge", "required": True}]
     result = pl.compare(write_experiment(cases, **sides, judge=server.model("j"), dimensions=dimensions))
-    assert (result.summary["n_missing"][0], result.exit_code("no-worse")) == (1, 0)
+    assert (result.summary["n_missing"][0], result.exit_code("no-worse")) == (1, 2)
 
 
 def test_a_functions_own_fields_are_graded_and_its_children_leave_the_json_alone(command, write_experiment):

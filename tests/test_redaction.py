@@ -8,7 +8,7 @@ import pytest
 from calling import ask, judging
 
 from promptlab import redaction
-from promptlab.report import exports, html, plain, plots
+from promptlab.report import html, plain, plots
 from promptlab.report.page import Badge, Card, Cards, Diff, Quote, Table, Text
 from promptlab.suggest.diff import word_diff
 
@@ -77,8 +77,8 @@ def test_no_page_or_export_holds_part_of_a_key():
         plain.terminal(blocks),
         plain.markdown(blocks),
         html.document(KEY, blocks),
-        exports.csv_text(frame),
-        exports.junit_text("suite", [(KEY, "failure", KEY)]),
+        plain.csv_text(frame),
+        plain.junit_text("suite", [(KEY, "failure", KEY)]),
         plots.svg(lambda ax: plots.outcome_bars(summary(), ax), 1, KEY),
     ]
     assert [text for text in shown if "Zq7x" in text or "redacted" not in text] == []

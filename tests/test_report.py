@@ -46,7 +46,7 @@ def test_the_report_has_its_parts_in_order(result):
         "Be <u>quick</u>.",
         "Be curt.",
         "did worse",
-        "Missing: 1 case",
+        "lack an answer or a grade",
         "context length",
     ]
     parts += ["First answer won", "Method", "hash", "replied as writer", "new calls"]

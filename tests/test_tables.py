@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from promptlab.cases import cells, text
 from promptlab.cases.cells import column_key
 from promptlab.cases.tables import find_column, place, read_table
-from promptlab.cases.text import decode, parse_yaml, read_text
+from promptlab.cases.text import decode, read_text
+from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError
 
 QUICK = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -275,4 +276,4 @@ def test_column_names():
     frame = pd.DataFrame(columns=["Plan", "plan", "User Name"])
     assert [find_column(frame, name) for name in ("plan", "user_name", "x")] == ["plan", "User Name", None]
     with pytest.raises(PromptlabError, match="could be any"):
-        find_column(frame, "PLAN")
+        find_column(cells.Frame(frame), "PLAN")

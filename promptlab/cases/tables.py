@@ -11,7 +11,7 @@ import pandas as pd
 
 from promptlab.cases import grids, records
 from promptlab.cases.cells import Frame, as_text, column_key
-from promptlab.cases.text import check_size, decode, parse_yaml, read_bytes
+from promptlab.cases.text import check_size, decode, read_bytes
 from promptlab.errors import PromptlabError, import_extra, listing
 
 Source = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
@@ -75,6 +75,8 @@ def _read_file(path: Path, known: frozenset[str]) -> Frame:
 
 
 def _read_yaml(text: str, name: str, known: frozenset[str]) -> Frame:
+    from promptlab.cases.yaml_file import parse_yaml
+
     frame = records.read_document(parse_yaml(text, name, keep_text=True), name, known)
     for column in frame:
         # YAML needs no quotes around text, so a bare 42 is as much text as it is in a CSV file.

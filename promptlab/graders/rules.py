@@ -12,7 +12,8 @@ import numpy as np
 import regex
 
 from promptlab.cases.cells import Frame
-from promptlab.cases.text import parse_yaml, read_text
+from promptlab.cases.text import read_text
+from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Output, Pointwise, Score
 from promptlab.inputs.functions import Binding, Importer, describe_crash

@@ -12,7 +12,8 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.emitter import RoundTripEmitter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
 
-from promptlab.cases.text import parse_yaml, read_text
+from promptlab.cases.text import read_text
+from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath, write_atomically
 from promptlab.inputs.experiment import BASELINE, Experiment

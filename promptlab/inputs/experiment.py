@@ -7,7 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from promptlab.cases.text import parse_yaml, read_text
+from promptlab.cases.text import read_text
+from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath
 from promptlab.inputs.schema import NUMBER, BadKey, Versioned

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import click
 
-from promptlab.cases.text import parse_yaml, read_text
+from promptlab.cases.text import read_text
+from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath
 from promptlab.inputs.editing import rewrite
