@@ -38,7 +38,9 @@ def decide(seen: Mapping[str, Estimate], at_worst: Mapping[str, Estimate] | None
     if doubts:
         reason = f"No gain is confirmed, and the candidate is not shown to be safe on {_explained(doubts)}."
         return Decision("INCONCLUSIVE", reason)
-    if sure := _confirmed(at_worst, "BETTER"):
+    # At worst there may be too few labels left to correct a gain, so it must have been seen as well.
+    gained = {name: at_worst[name] for name, e in seen.items() if e.verdict == "BETTER" and e.confirmed}
+    if sure := _confirmed(gained, "BETTER"):
         return Decision(
             "BETTER", f"The candidate is confirmed better on {sure}, and safe on every dimension.", True
         )

@@ -43,8 +43,9 @@ def scores_between(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.Da
 def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.DataFrame:
     """Each case's ``value`` for the candidate, from 0 to 1: its mean over the repeats.
 
-    ``worst`` is that value with all that was not seen going against the candidate. ``flipped`` marks
-    orders that disagreed, and ``failed`` a case that only the candidate failed to answer.
+    ``worst`` is that value with all that was not seen going against the candidate, and ``worst_pass`` is
+    its pass rate likewise. ``flipped`` marks orders that disagreed, and ``failed`` a case that only the
+    candidate failed to answer.
     """
     scores = scores_between(scores, candidate, baseline)
     case = scores.groupby(["dimension", "id"], sort=False).ngroup().to_numpy()
@@ -64,6 +65,7 @@ def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.Dat
     frame["identical"] = ~cases.any(~each["identical"])
     frame["baseline_pass"] = cases.mean(each["baseline_pass"])
     frame["candidate_pass"] = cases.mean(each["candidate_pass"])
+    frame["worst_pass"] = cases.mean(np.nan_to_num(each["candidate_pass"]))
     return frame
 
 

@@ -263,7 +263,7 @@ def find(outcomes: pd.DataFrame, metric: Preference) -> Finding:
             )
             worst = replace(worst, doubt=doubt)
     if metric.min_pass_rate is not None:
-        rate = PassRate(metric.min_pass_rate).estimate(outcomes.assign(value=outcomes["candidate_pass"]))
+        rate = PassRate(metric.min_pass_rate).estimate(outcomes.assign(value=outcomes["worst_pass"]))
         final = replace(final, doubt=rate.doubt or final.doubt)
     return Finding(tally, metric, raw, final, worst, calibration, corrected)
 
