@@ -95,6 +95,23 @@ def test_thirty_labels_overrule_the_judge(n_labels, decision):
     assert ("Label 1 more" if n_labels < 30 else "overall (corrected)") in repr(result)
 
 
+@pytest.mark.parametrize("winners", [["candidate"] * 30, ["tie"] * 100, ["candidate"] * 100])
+def test_labels_never_turn_a_confirmed_loss_into_a_ship(winners):
+    result = analyze(rows_of([LOSS] * 100), labels=labels_of(winners))
+    assert (result.exit_code(), result.exit_code("no-worse")) == (2, 2)
+    assert "labels dispute" in result.reason
+
+
+def test_a_missing_repeat_does_not_hand_the_decision_back_to_the_judge():
+    rows = rows_of([WIN] * 100) + rows_of([WIN] * 100)
+    rows = pd.DataFrame(rows).assign(repeat=np.repeat([0, 1], 200), format="promptlab-comparisons/1")
+    rows.loc[0, "score"] = None
+    result = analyze(rows, labels=labels_of(["tie"] * 30))
+    finding = result.findings["overall"]
+    assert (finding.final.verdict, finding.worst.verdict) == ("TIED", "BETTER")
+    assert result.exit_code() == 2
+
+
 def test_labels_on_every_case_are_the_answer():
     result = analyze(rows_of([WIN, LOSS] * 20), labels=labels_of(["candidate"] * 30 + ["tie"] * 10))
     assert result.findings["overall"].final.value == pytest.approx(35 / 40)

@@ -11,7 +11,8 @@ from benchmarks import accuracy
 from promptlab import PromptlabError, analyze
 from promptlab.stats.decision import decide
 from promptlab.stats.intervals import Counts, bootstrap_interval, detectable_preference, more_cases
-from promptlab.stats.verdicts import Estimate, Preference, Tally
+from promptlab.stats.outcomes import case_outcomes
+from promptlab.stats.verdicts import Estimate, Preference, Tally, find
 
 # The score with the baseline first, and with the candidate first.
 WIN, TIE, LOSS, FLIP, MISSING = (0.0, 1.0), (0.5, 0.5), (1.0, 0.0), (1.0, 1.0), (None, None)
@@ -59,6 +60,109 @@ def test_the_enumeration_is_the_multinomial():
 @pytest.mark.parametrize("n", [20, 50])
 def test_five_unchanged_dimensions_are_seldom_decided_better(n):
     assert max(accuracy.falsely_better(n, mix, 1000) for mix in accuracy.NO_DIFFERENCE) <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("third", "n", "with_safe", "without"),
+    [
+        ("one at 35%", 30, 0.05, 0.46),
+        ("one at 40%", 30, 0.15, 0.71),
+        ("one at 40%", 100, 0.09, 0.32),
+        ("one loses 20 points of pass rate", 30, 0.02, 0.39),
+        ("both unchanged", 30, 0.48, 0.94),
+        ("both unchanged", 100, 0.77, 0.95),
+    ],
+)
+def test_the_table_of_false_ships(third, n, with_safe, without):
+    assert accuracy.ships(third, n, 4000) == pytest.approx((with_safe, without), abs=0.03)
+
+
+@pytest.mark.parametrize("setting", [name for name in accuracy.NO_GAIN if "100 cases" not in name])
+def test_groups_failures_and_repeats_seldom_give_a_false_better(setting):
+    assert accuracy.better_with_no_gain(setting, 100) <= 0.05
+
+
+def test_a_slip_of_the_judge_seldom_fails_a_required_dimension():
+    assert accuracy.falsely_worse(100, 40) <= 0.05
+    assert accuracy.falsely_worse(100, 20, voting=False) > 0.4
+
+
+@seeded
+@given(
+    st.lists(st.sampled_from([0, 0.1, 1 / 3, 0.5, 0.6, 0.9, 1]) | st.floats(0, 1), min_size=1, max_size=40)
+)
+def test_fractional_values_keep_their_mean_and_mirror(values):
+    one, other = Counts.of(np.array(values, float)), Counts.of(1 - np.array(values, float))
+    assert one.preference == pytest.approx(np.mean(values), abs=1e-9)
+    low, high = bootstrap_interval(one)
+    assert bootstrap_interval(other) == pytest.approx((1 - high, 1 - low), abs=1e-9)
+
+
+@pytest.mark.parametrize(("levels", "shares"), [([0.6, 0.1], [0.8, 0.2]), ([0.9, 0.5, 0.3], [0.3, 0.4, 0.3])])
+def test_the_interval_covers_fractional_values(levels, shares):
+    samples = np.random.default_rng(0).choice(levels, (300, 30), p=shares)
+    intervals = [bootstrap_interval(Counts.of(values)) for values in samples]
+    assert np.mean([low <= np.dot(levels, shares) <= high for low, high in intervals]) >= 0.93
+
+
+def graded(old, new, units=None):
+    rows = accuracy.score_rows(np.array(old, float), np.array(new, float), units)
+    return case_outcomes(rows, "candidate", "baseline")
+
+
+def test_small_gains_do_not_outvote_broken_cases():
+    outcomes = graded([[1, 1, 1, 1, 0]] * 80 + [[1] * 5] * 20, [[1] * 5] * 80 + [[0] * 5] * 20)
+    found = find(outcomes, Preference(margin=0.05))
+    assert found.tally.counts[:3] == (80, 0, 20)
+    assert found.final.value == pytest.approx(0.48)
+    assert found.final.verdict != "BETTER"
+
+
+def test_related_cases_are_averaged_into_one_unit():
+    old, new = [[0]] * 70 + [[1]] * 30, [[1]] * 70 + [[0]] * 30
+    assert find(graded(old, new), Preference()).final.verdict == "BETTER"
+    found = find(graded(old, new, np.arange(100) // 10), Preference())
+    assert (found.tally.counts, found.final.verdict) == (Counts(7, 0, 3), "INCONCLUSIVE")
+    assert find(graded(old, new, np.arange(100) // 20), Preference()).final.verdict == "INSUFFICIENT_EVIDENCE"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "worst"),
+    [
+        ([1], [None], 0),
+        ([0], [None], 0.5),
+        ([None], [1], 0.5),
+        ([None], [0], 0),
+        ([None], [None], 0),
+        ([0, 1], [1, None], 0.5),
+    ],
+)
+def test_the_worst_value_of_answers_graded_alone(old, new, worst):
+    assert graded([old], [new])["worst"].tolist() == [worst]
+
+
+@pytest.mark.parametrize(
+    ("orders", "worst"), [((0.0, None), 0.5), ((None, 0.5), 0.5), ((1.0, None), 0), (MISSING, 0)]
+)
+def test_the_worst_value_of_a_pair_with_an_order_missing(orders, worst):
+    assert analyze(rows_of([orders])).outcomes["worst"].tolist() == [worst]
+
+
+def test_one_ungraded_answer_is_not_safe_on_a_required_dimension():
+    outcomes = graded([[1]] * 99 + [[0]], [[1]] * 99 + [[None]])
+    assert find(outcomes, Preference()).safe
+    assert not find(outcomes, Preference(required=True)).safe
+
+
+def test_an_ungraded_repeat_counts_against_the_floor():
+    outcomes = graded([[1, 1]] * 100, [[1, 1]] * 96 + [[1, None]] * 4)
+    assert find(outcomes, Preference(min_pass_rate=0.98)).safe
+    assert not find(outcomes, Preference(min_pass_rate=0.99)).safe
+
+
+def test_a_gain_that_shows_only_at_worst_does_not_ship():
+    seen, at_worst = Estimate(0.5, 0.42, 0.58, "TIED"), Estimate(0.9, 0.8, 1, "BETTER", confirmed=True)
+    assert decide({"tone": seen}, {"tone": at_worst}).name == "TIED"
 
 
 def test_a_large_sample_gives_the_normal_interval():
@@ -155,18 +259,20 @@ def test_each_verdict(tally, method, verdict, note):
         ("BETTER! WORSE! INSUFFICIENT_EVIDENCE", "MIXED", False),
         ("BETTER WORSE! INSUFFICIENT_EVIDENCE", "WORSE", False),
         ("BETTER! INSUFFICIENT_EVIDENCE", "INSUFFICIENT_EVIDENCE", False),
-        ("BETTER! INCONCLUSIVE", "BETTER", False),
+        ("BETTER! INCONCLUSIVE", "BETTER", True),
+        ("BETTER! INCONCLUSIVE?", "INCONCLUSIVE", False),
+        ("INCONCLUSIVE TIED", "INCONCLUSIVE", True),
         ("BETTER! TIED", "BETTER", True),
-        ("BETTER! WORSE", "INCONCLUSIVE", False),
+        ("BETTER! WORSE?", "INCONCLUSIVE", False),
         ("TIED TIED", "TIED", True),
         ("BETTER TIED", "INCONCLUSIVE", True),
-        ("WORSE TIED", "INCONCLUSIVE", False),
+        ("WORSE? TIED", "INCONCLUSIVE", False),
     ],
 )
 def test_each_decision_rule(verdicts, decision, no_worse):
-    """An exclamation mark is a confirmed verdict."""
+    """An exclamation mark is a confirmed verdict, and a question mark one that is not shown safe."""
     readings = {
-        f"d{i}": Estimate(0.5, 0, 1, word.rstrip("!"), word.endswith("!"))
+        f"d{i}": Estimate(0.5, 0, 1, word.rstrip("!?"), "!" in word, doubt="a doubt" if "?" in word else "")
         for i, word in enumerate(verdicts.split())
     }
     found = decide(readings)
@@ -181,9 +287,10 @@ def test_a_gain_that_stands_alone_is_not_confirmed_among_five():
 
 def test_a_candidate_gains_nothing_by_crashing():
     narrow = [WIN] * 19 + [LOSS] * 8
-    assert analyze(own_rows(narrow + [MISSING] * 3)).exit_code() == 0
+    assert analyze(own_rows(narrow)).exit_code() == 0
+    assert analyze(own_rows(narrow + [MISSING] * 3)).exit_code() == 2
     crashed = analyze(own_rows(narrow, crashes=3))
-    assert (crashed.decision, crashed.exit_code(), crashed.exit_code("no-worse")) == ("INCONCLUSIVE", 2, 2)
+    assert (crashed.decision, crashed.exit_code()) == ("INCONCLUSIVE", 2)
     assert crashed.summary.loc[0, ["losses", "n_missing"]].tolist() == [8, 3]
     assert crashed.failures["id"][:3].tolist() == ["crash0", "crash1", "crash2"]
     assert analyze(own_rows([WIN] * 27, crashes=3)).exit_code() == 0
