@@ -33,6 +33,9 @@ from promptlab.stats.verdicts import (
 FRESH_FOR = 24 * 3600
 """The seconds by which two answers may differ in age. The model behind a name can change overnight."""
 
+# A side that fails on 9% of cases gets through 20 one time in seven, and through this many one time in forty.
+_ALWAYS_ANSWERS = 40
+
 
 @dataclass(eq=False)
 class Task:
@@ -152,7 +155,7 @@ class Engine:
 
     def _over(self, task: Task, seed: int) -> bool:
         if task.dormant:
-            return True
+            return len({case.unit for case in self._graded(task)}) >= _ALWAYS_ANSWERS
         (baseline, candidate), dimension = task.variants, task.grader.dimension
         outcomes = case_outcomes(self.scores([task]), candidate.name, baseline.name)
         metric = Preference(
@@ -174,7 +177,7 @@ class Engine:
         mixed = [task for task in self.tasks if len(task.variants) > 1 and len(_judges(task)) > 1]
         session.only_current_versions = bool(mixed)
         for task in mixed:
-            cases = [case for case in self.cases if (case.id, self.repeats[0]) in task.scores]
+            cases = self._graded(task)
             session.monitor.total += len(cases)
             await session.each(cases, partial(self._play, session, tasks=[task]))
             if len(versions := _judges(task)) > 1:
@@ -183,6 +186,9 @@ class Engine:
                     "would mix the prompt's effect with the judge's. Pin the judge's version, and run again "
                     "with --refresh (in Python, refresh=True)."
                 )
+
+    def _graded(self, task: Task) -> list[Case]:
+        return [case for case in self.cases if (case.id, self.repeats[0]) in task.scores]
 
     def _reported(self) -> list[Task]:
         answering = [task for task in self.tasks if isinstance(task.grader, Answered)]

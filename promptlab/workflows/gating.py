@@ -46,7 +46,10 @@ class _Gate:
         )
 
         dimensions = [with_grader(dimension, setup.frame.columns) for dimension in experiment.dimensions]
-        self.dimensions = [dimension for dimension in dimensions if setup.judge.grades_alone(dimension)]
+        # A floor is never left out: if this judge cannot check it, the gate stops and says so.
+        self.dimensions = [
+            d for d in dimensions if d.min_pass_rate is not None or setup.judge.grades_alone(d)
+        ]
         self.notes = []
         if others := [dimension.id for dimension in dimensions if dimension not in self.dimensions]:
             self.notes.append(f"Not applied, since they need two sides to compare: {', '.join(others)}.")

@@ -182,7 +182,9 @@ class Pair(Result):
         """Whether the evidence is there to ship, as "better" or as "no-worse"."""
         if self.about.unconfirmed or not self._decided.no_worse:
             return False
-        return requirement == "no-worse" or self._decided.name == "BETTER"
+        # A saved run shows the decision that it had, so that must allow it too.
+        allowed = {"BETTER", "TIED", "INCONCLUSIVE"} if requirement == "no-worse" else {"BETTER"}
+        return {self.decision, self._decided.name} <= allowed
 
     @cached_property
     def summary(self) -> Frame:

@@ -206,9 +206,15 @@ class RegressionRun(Result):
     def _check_dimension(self, dimension: dict[str, Any]) -> Check:
         name, before = dimension["id"], pd.Series(dtype=float)
         if self.baseline and dimension in self.baseline.about.dimensions:
-            before = self.baseline._on(name).groupby("id")["value"].mean().rename(self._ids_now)
+            before = self.baseline._marks(name).groupby("id")["value"].mean().rename(self._ids_now)
         required, floor = dimension.get("required", False), dimension.get("min_pass_rate")
-        return dimension_check(name, self._on(name), before, required=required, floor=floor)
+        return dimension_check(name, self._marks(name), before, required=required, floor=floor)
+
+    def _marks(self, dimension: str) -> pd.DataFrame:
+        """A blank breaks no limit on length and says nothing harmful, but that is no pass."""
+        rows = self._on(dimension)
+        blank = rows["failed"].astype(bool) & rows["value"].notna()
+        return rows.assign(value=rows["value"].mask(blank, 0))
 
     @property
     def decision(self) -> str:
