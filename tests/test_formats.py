@@ -10,19 +10,32 @@ from contextlib import closing
 import pandas as pd
 import pytest
 from conftest import ROOT
-from test_compare import GOOD, compare, stored_answers
+from test_compare import GOOD, stored_answers
 
 import promptlab as pl
 from promptlab.inputs.library import saved_dimensions
 
 
-@pytest.fixture
-def stored(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "v1")
+def copied(version, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored" / version, tmp_path / version)
     (folder / ".promptlab").mkdir()
     with closing(sqlite3.connect(folder / ".promptlab/cache.sqlite")) as cache:
         cache.executescript((folder / "cache.sql").read_text())
     return folder
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return copied("v1", tmp_path)
+
+
+@pytest.fixture
+def second(tmp_path):
+    return copied("v2", tmp_path)
+
+
+def compare(experiment):
+    return pl.compare(experiment, progress=False)
 
 
 def change(path, old, new):
@@ -57,6 +70,60 @@ def test_the_experiment_its_cache_and_its_labels_repeat_the_run_with_no_call(sto
     assert list(result.matched_labels.sample.values()) == ["win", "win"]
 
 
+def edit_rows(path, edit):
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    edit(lines[0], lines[1:])
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def test_a_comparison_shows_the_decision_that_it_had_but_ships_by_todays_rule(stored):
+    def fail_the_rule(header, lines):
+        for row in (line["judgments"] for line in lines if "judgments" in line):
+            if row["dimension"] == "short":
+                row.update(score=0.5, a_pass=0, b_pass=0)
+
+    edit_rows(stored / "comparison.jsonl", fail_the_rule)
+    run = pl.load_run(stored / "comparison.jsonl")
+    assert (run.decision, run.exit_code(), run.exit_code("no-worse")) == ("BETTER", 2, 2)
+    assert "Today it is INSUFFICIENT_EVIDENCE" in run.reason
+
+
+@pytest.mark.parametrize(("decision", "no_worse"), [("WORSE", 2), ("INCONCLUSIVE", 0)])
+def test_a_run_never_ships_against_the_decision_that_it_shows(stored, decision, no_worse):
+    edit_rows(stored / "comparison.jsonl", lambda header, _: header["result"].update(decision=decision))
+    run = pl.load_run(stored / "comparison.jsonl")
+    assert (run.decision, run.exit_code(), run.exit_code("no-worse")) == (decision, 2, no_worse)
+
+
+def test_a_comparison_and_its_rows_of_version_2_open_whole(second):
+    run = pl.load_run(second / "comparison.jsonl")
+    assert [len(frame) for frame in (run.cases, run.outputs, run.scores, run.labels)] == [10, 20, 40, 2]
+    assert (run.answers("baseline")["c4"], run.about.prompts["candidate"]) == ("It is 5.", "Add. Be brief.")
+    for result in (run, pl.analyze(second / "rows.jsonl", labels=second / "labels.jsonl")):
+        assert (result.decision, result.summary["wins"].tolist()) == ("BETTER", [10, 10])
+        assert (result.methods["short"].min_pass_rate, len(result.matched_labels.sample)) == (0.9, 2)
+
+
+def test_a_gate_run_and_its_baseline_of_version_2_open_whole(second):
+    run = pl.load_run(second / "gate.jsonl")
+    for baseline in (run.baseline, pl.load_run(second / "baseline.jsonl")):
+        assert (baseline.mean, baseline.accepted["note"]) == (pytest.approx(0.9), "The first baseline.")
+        assert baseline.scored["answer"].tolist() == [str(n) for n in range(1, 11)]
+    assert (run.decision, run.ks, len(run.run.scores)) == ("PASS", 0, 20)
+
+
+def test_a_cache_of_version_2_repeats_the_run_with_no_call(second):
+    result = compare(pl.Experiment.load(second / "experiment.yaml").replace(max_calls=0))
+    assert (result.about.spend["calls"], result.about.spend["cached"]) == (0, 40)
+    assert result.summary.equals(pl.load_run(second / "comparison.jsonl").summary)
+
+
+def test_a_stored_lock_keeps_labels_from_other_answers(second):
+    change(second / "rows.jsonl", '_hash":"h', '_hash":"other')
+    result = pl.analyze(second / "rows.jsonl", labels=second / "labels.jsonl")
+    assert result.matched_labels.sample == {}
+
+
 def test_saved_dimensions_open_whole(stored):
     library = saved_dimensions(stored / "dimensions.yaml")
     assert library == pl.Experiment.load(stored / "experiment.yaml").dimensions
@@ -73,7 +140,7 @@ def test_saved_dimensions_open_whole(stored):
     ],
 )
 def test_a_newer_file_asks_for_an_upgrade(stored, name, version, read):
-    change(stored / name, f"{version}1", f"{version}2")
+    change(stored / name, f"{version}1", f"{version}99")
     with pytest.raises(pl.PromptlabError, match=f"{name}.*Upgrade promptlab"):
         read(stored / name)
 
@@ -113,7 +180,7 @@ def test_a_run_that_git_checked_out_on_windows_opens(stored):
     assert len(pl.load_run(path).scored) == 10
 
 
-@pytest.mark.parametrize(("old", "new"), [('"version":1', '"version":2'), ('"about":{', '"about":{"a":1,')])
+@pytest.mark.parametrize(("old", "new"), [('"version":2', '"version":99'), ('"about":{', '"about":{"a":1,')])
 def test_an_unreadable_run_neither_blocks_new_ones_nor_hides(write_experiment, old, new):
     path = write_experiment(**stored_answers(2), dimensions=[GOOD])
     compare(path)
