@@ -355,3 +355,13 @@ def test_a_workbench_result_goes_stale_when_a_helper_is_edited(columns, tmp_path
     assert "Stale" in str(bench.table.children)
     assert compare(path).decision == "WORSE"
     assert "Stale" not in str(bench.table.children)
+
+
+def test_a_blank_on_both_sides_meets_no_floor(write_experiment):
+    cases = [
+        {"input": f"Q{i}", "old": "" if i < 8 else "Yes.", "new": "" if i < 8 else "No."} for i in range(40)
+    ]
+    sides = {"baseline": {"column": "old"}, "candidate": {"column": "new"}}
+    short = {"id": "short", "rule": {"max_words": 3}, "min_pass_rate": 0.9}
+    result = pl.compare(write_experiment(cases, **sides, dimensions=[short]), progress=False)
+    assert (result.exit_code("no-worse"), "80.0% of the answers pass" in result.reason) == (2, True)

@@ -65,7 +65,7 @@ def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.Dat
     frame["identical"] = ~cases.any(~each["identical"])
     frame["baseline_pass"] = cases.mean(each["baseline_pass"])
     frame["candidate_pass"] = cases.mean(each["candidate_pass"])
-    frame["worst_pass"] = cases.mean(np.nan_to_num(each["candidate_pass"]))
+    frame["worst_pass"] = cases.mean(each["worst_pass"])
     return frame
 
 
@@ -100,4 +100,5 @@ def _by_repeat(scores: pd.DataFrame, repeats: _Groups, ours: Flags) -> dict[str,
         "identical": repeats.any(scores["identical"].to_numpy(bool) & ours),
         "baseline_pass": old,
         "candidate_pass": new,
+        "worst_pass": np.where(repeats.any(failed & ours), 0, np.nan_to_num(new)),
     }
