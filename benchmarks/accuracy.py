@@ -20,7 +20,8 @@ import pandas as pd
 from promptlab import analyze
 from promptlab.graders.base import Output, Pointwise, Score
 from promptlab.graders.judge import PassFailGrader
-from promptlab.inputs.settings import Dimension, Thresholds
+from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.settings import Thresholds
 from promptlab.stats.calibration import Calibration
 from promptlab.stats.decision import decide
 from promptlab.stats.drift import ASK_AGAIN, fallen, run_checks, worst

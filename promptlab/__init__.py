@@ -9,7 +9,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "errors": ["PromptlabError"],
     "cases.loading": ["load_cases"],
-    "inputs.settings": ["Dimension"],
+    "inputs.dimensions": ["Dimension"],
     "inputs.experiment": ["Experiment"],
     "inputs.library": ["save_dimensions", "saved_dimensions"],
     "workflows.comparison": ["Comparison"],
@@ -50,9 +50,9 @@ __all__ = [
 if TYPE_CHECKING:
     from promptlab.cases.loading import load_cases
     from promptlab.errors import PromptlabError
+    from promptlab.inputs.dimensions import Dimension
     from promptlab.inputs.experiment import Experiment
     from promptlab.inputs.library import save_dimensions, saved_dimensions
-    from promptlab.inputs.settings import Dimension
     from promptlab.run.history import history
     from promptlab.widgets.workbench import Workbench
     from promptlab.workflows.analysis import analyze

@@ -13,8 +13,10 @@ from test_compare import GOOD, QUALITY, fair, served, stored_answers
 
 import promptlab as pl
 from promptlab import cli
+from promptlab.inputs.dimensions import Rule
 from promptlab.inputs.editing import edit
-from promptlab.inputs.settings import Model, Rule, Source, Thresholds
+from promptlab.inputs.settings import Model, Thresholds
+from promptlab.inputs.sources import Source
 
 REFERENCE = ROOT / "docs/reference.md"
 

@@ -273,7 +273,7 @@ def test_every_run_leaves_a_record_that_decides_the_same(world, tmp_path):
     header, *rows = read_rows(tmp_path / "run.jsonl")
     about = header["about"]
     assert run.path.read_bytes() == (tmp_path / "run.jsonl").read_bytes()
-    assert (about["model"]["name"], about["judge"]["name"]) == ("openai/writer", "openai/judge")
+    assert (about["models"]["candidate"]["name"], about["judge"]["name"]) == ("openai/writer", "openai/judge")
     assert about["prompt_hashes"]["candidate"] and about["time"] and header["settings"]["judge_prompt_hash"]
     assert [row["scores"]["value"] for row in rows if "scores" in row][:N] == [0, None] + [1] * (N - 2)
     assert load_run(run.path).to_dict() == run.to_dict()

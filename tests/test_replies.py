@@ -10,8 +10,9 @@ from scripted import completion
 from test_compare import QUALITY, compare, fair, stored_answers
 
 from promptlab.graders.questions import Pass, Similarity, Winner, criterion_request, similarity_request
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case
-from promptlab.inputs.settings import Dimension, Model
+from promptlab.inputs.settings import Model
 from promptlab.models.replies import parse
 from promptlab.models.request import InvalidReply
 from promptlab.models.responses import answer_text

@@ -48,6 +48,8 @@ def _with_own_columns(rows: Frame) -> Frame:
         **dict.fromkeys(["a_pass", "b_pass", "margin", "min_pass_rate"], _score),
         "sampling": lambda cell: _SAMPLINGS[as_name(cell).lower()],
         "unit": as_name,
+        "measure": lambda cell: as_name(cell) or None,
+        "amount": lambda cell: float(as_name(cell).replace(",", ".") or "nan"),
     }
     formats = set(map(str, rows["format"].tolist())) if "format" in rows else set()
     if newer := {name for name in formats if name.startswith("promptlab")} - _FORMATS:

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Messages
-from promptlab.inputs.settings import Dimension
 from promptlab.models.loop import together
 from promptlab.models.request import CallError
 from promptlab.models.session import Session
@@ -35,6 +35,22 @@ class Output:
     truncated: bool = False
     time: float | None = None
     """When a model gave it, in seconds since 1970."""
+    transcript: str | None = None
+    """The whole exchange as a judge reads it, where there is more to it than the text."""
+
+    @property
+    def shown(self) -> str | None:
+        return self.transcript or self.text
+
+    @property
+    def turns(self) -> list[str]:
+        """Each thing that it said to the user. The last is the text."""
+        return [self.text or ""]
+
+    @property
+    def steps(self) -> int:
+        """How often the model was called."""
+        return max(1, sum(message["role"] == "assistant" for message in self.messages or []))
 
     def answers(self, case: Case) -> bool:
         return self.text is not None and (bool(self.text.strip()) or case.expects_empty)
@@ -65,6 +81,8 @@ class Score:
     dropped: str = ""
     """Those of our settings that the judge refused."""
     metadata: dict[str, Any] | None = None
+    amount: float | None = None
+    """What a measure found, in its own unit."""
 
 
 class Grader(Protocol):
@@ -92,11 +110,11 @@ class Pointwise(ABC):
 
     async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
         # Identical answers are graded once, so that a grader's noise cannot set them apart.
-        distinct = {output.text: output for output in outputs if output.text is not None}
+        distinct = {output.shown: output for output in outputs if output.text is not None}
         marks = await together(*(caught(o, self.mark(session, case, o)) for o in distinct.values()))
         by_text = dict(zip(distinct, marks, strict=True))
         return [
-            o.missing() if o.text is None else replace(by_text[o.text], variant=o.variant) for o in outputs
+            o.missing() if o.text is None else replace(by_text[o.shown], variant=o.variant) for o in outputs
         ]
 
 

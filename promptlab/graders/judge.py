@@ -9,8 +9,9 @@ from promptlab.errors import PromptlabError, listing
 from promptlab.files import digest
 from promptlab.graders import questions
 from promptlab.graders.base import Grader, Output, Pointwise, Score, caught
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Template
-from promptlab.inputs.settings import Dimension, Model
+from promptlab.inputs.settings import Model
 from promptlab.models.loop import together
 from promptlab.models.request import Request
 from promptlab.models.session import Session
@@ -42,7 +43,8 @@ class Judge(Protocol):
     def grades_alone(self, dimension: Dimension) -> bool:
         """Whether one answer can pass or fail this dimension, with no other beside it."""
 
-    def grader(self, dimension: Dimension, instructions: Template) -> Grader: ...
+    def grader(self, dimension: Dimension, instructions: Template, *, alone: bool) -> Grader:
+        """With ``alone`` there is one answer, so it must pass or fail."""
 
     def similarity(self, prompt: str | None, threshold: float) -> tuple[Grader, str]:
         """The gate's grader, and a hash of its prompt."""
@@ -65,9 +67,11 @@ class ModelJudge:
         # A floor on the pass rate asks for a pass or a fail.
         return dimension.grader in ("rule", "judge") or dimension.min_pass_rate is not None
 
-    def grader(self, dimension: Dimension, instructions: Template) -> Grader:
+    def grader(self, dimension: Dimension, instructions: Template, *, alone: bool) -> Grader:
         criterion = Criterion(self.model, dimension, instructions)
-        return PassFailGrader(criterion) if self.grades_alone(dimension) else PairwiseGrader(criterion)
+        return (
+            PassFailGrader(criterion) if alone or self.grades_alone(dimension) else PairwiseGrader(criterion)
+        )
 
     def similarity(self, prompt: str | None, threshold: float) -> tuple[Grader, str]:
         needed = questions.PLACEHOLDERS[1:3]
@@ -91,7 +95,7 @@ class Criterion:
     def request(self, case: Case, outputs: Sequence[Output], vote: int = 0) -> Request:
         # The judge sees these two in full, each in its own place.
         told = self.instructions.fill({**case.row, "input": "(the input)", "context": "(the context)"})
-        answers = [output.text or "" for output in outputs]
+        answers = [output.shown or "" for output in outputs]
         repeat = outputs[0].repeat + vote * _VOTE_NUMBERS
         return questions.criterion_request(self.judge, self.dimension, case, told, answers, repeat)
 
@@ -119,7 +123,7 @@ class PairwiseGrader:
         if old.text is None or new.text is None:
             broken = new if new.text is None else old
             scores = [output.score(error=broken.missing().error) for output in outputs]
-        elif old.text == new.text:
+        elif old.shown == new.shown:
             scores = [output.score(0.5, "The answers are identical.") for output in outputs]
         else:
             scores = await together(*(caught(o[0], self.criterion.ask(session, case, o)) for o in orders))

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from promptlab.files import digest
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Messages
-from promptlab.inputs.settings import Dimension, Model
+from promptlab.inputs.settings import Model
 from promptlab.models.replies import StrictReply, response_format
 from promptlab.models.request import Request
 from promptlab.redaction import disguise, redact

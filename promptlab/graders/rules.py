@@ -16,9 +16,9 @@ from promptlab.cases.text import read_text
 from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Output, Pointwise, Score
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.functions import Binding, Importer, describe_crash
 from promptlab.inputs.prompts import Case, Template
-from promptlab.inputs.settings import Dimension
 from promptlab.models.loop import call_user
 from promptlab.models.request import CallError
 from promptlab.models.session import Session

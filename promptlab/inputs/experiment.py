@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -11,8 +12,10 @@ from promptlab.cases.text import read_text
 from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.schema import NUMBER, BadKey, Versioned
-from promptlab.inputs.settings import Amount, Count, Dimension, Limit, Model, Source, Thresholds
+from promptlab.inputs.settings import Amount, Count, Limit, Model, Thresholds
+from promptlab.inputs.sources import Source, grid, is_grid
 
 BASELINE, CANDIDATE = "baseline", "candidate"
 HELD_BACK_SHARE = 0.4
@@ -52,6 +55,22 @@ class Experiment(Versioned):
 
     _path: Path | None = PrivateAttr(None)
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lists_make_a_grid(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        if is_grid(data.get(BASELINE)):
+            raise BadKey(BASELINE, "there is one baseline. Give it one file and one model.")
+        if is_grid(data.get(CANDIDATE)) and not data.get("candidates"):
+            return {**data, CANDIDATE: None, "candidates": grid(data[CANDIDATE])}
+        if not isinstance(data.get("candidates"), Mapping):
+            return data
+        named: dict[str, Any] = {}
+        for name, side in data["candidates"].items():
+            named |= grid(side, str(name)) if is_grid(side) else {name: side}
+        return {**data, "candidates": named}
 
     @field_validator("cases")
     @classmethod
@@ -137,9 +156,13 @@ class Experiment(Versioned):
         """With no ``judge``, the model that answers also judges."""
         if self.judge:
             return self.judge
+        model = self.model if "model" in self.model_fields_set else self.model_of(next(iter(self.sources)))
         # Settings such as tools or a short max_tokens suit the answers, not a verdict.
-        own = {key for key in self.model.settings if not key.startswith(_CONNECTION)}
-        return Model(**self.model.model_dump(exclude=own))
+        own = {key for key in model.settings if not key.startswith(_CONNECTION)}
+        return Model(**model.model_dump(exclude=own))
+
+    def model_of(self, side: str) -> Model:
+        return self.sources[side].model or self.model
 
     @property
     def labels_path(self) -> Path:

@@ -10,9 +10,9 @@ from promptlab.cases.text import read_text
 from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.editing import rewrite
 from promptlab.inputs.schema import Versioned
-from promptlab.inputs.settings import Dimension
 
 
 class _Library(Versioned):

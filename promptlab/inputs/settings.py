@@ -1,18 +1,16 @@
-"""The parts of an experiment: where answers come from, the models, the dimensions and the gate's limits."""
+"""The parts of an experiment: the models, and the gate's limits."""
 
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, field_validator, model_serializer, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from promptlab.cases.text import read_text
 from promptlab.errors import did_you_mean
-from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
+from promptlab.inputs.schema import NUMBER, BadKey, Settings
 
 HOSTED_JUDGE = "judge: {name: openai/gpt-4o-2024-08-06}"
 """The example that messages give."""
@@ -41,49 +39,6 @@ _SECRET_KEY = re.compile(
 )
 _SECRET_INSIDE = re.compile(r'(api[-_]?key|secret|password|authorization|access[-_]?token)": "', re.I)
 _NO_KEYS = "keys never go in a file. Put it in an environment variable and name that in api_key_env."
-_SOURCE_FORMS = '{file: prompts/v1.md}, {text: ...}, {column: answer} or {function: "app:answer"}'
-
-
-def function_name(function: Any) -> str:
-    """Never its repr, which for a partial or an object may show a key."""
-    if isinstance(function, str):
-        return function
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
-
-
-class Source(Settings):
-    """Where one side's answers come from. Exactly one of the four forms is set."""
-
-    file: Path | None = None
-    text: str | None = None
-    column: str | None = None
-    function: Any = None
-    concurrency: Count = 8
-    """How many calls of ``function`` run at once."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _shorthand(cls, data: Any) -> Any:
-        if isinstance(data, str):
-            raise ValueError(f"say what this is: {_SOURCE_FORMS}.")
-        return {"file": data} if isinstance(data, Path) else {"function": data} if callable(data) else data
-
-    @model_validator(mode="after")
-    def _one_form(self) -> Self:
-        if sum(form is not None for form in (self.file, self.text, self.column, self.function)) != 1:
-            raise ValueError(f"give exactly one of {_SOURCE_FORMS}.")
-        return self
-
-    def prompt(self, folder: Path) -> str | None:
-        """The prompt's text, or None if the answers come from a column or a function."""
-        return self.text if self.file is None else read_text(folder / self.file)
-
-    def __str__(self) -> str:
-        if self.function is not None:
-            return f"function {function_name(self.function)}"
-        return (
-            self.file.as_posix() if self.file else f"column {self.column}" if self.column else "prompt text"
-        )
 
 
 class Model(Settings):
@@ -100,6 +55,8 @@ class Model(Settings):
     tpm: Count | None = None
     input_cost_per_token: Amount | None = None
     output_cost_per_token: Amount | None = None
+    verdict: Literal["reason", "probability"] | None = None
+    """How a judge gives its verdict: after a written reason, or as the odds of one token."""
 
     @model_validator(mode="before")
     @classmethod
@@ -111,7 +68,7 @@ class Model(Settings):
     @field_validator("name")
     @classmethod
     def _own_names(cls, name: str) -> str:
-        return re.sub("^local$|^openai/", lambda found: found[0].lower(), name.strip(), flags=re.I)
+        return re.sub("^local$|^local/|^openai/", lambda found: found[0].lower(), name.strip(), flags=re.I)
 
     @classmethod
     def check_key(cls, key: str) -> None:
@@ -173,7 +130,7 @@ class Model(Settings):
 
     @property
     def local(self) -> bool:
-        return self.name == "local"
+        return self.name == "local" or self.name.startswith("local/")
 
     @property
     def self_hosted(self) -> bool:
@@ -198,92 +155,3 @@ class Thresholds(Settings):
     max_std_increase: Share = 0.10
     max_flagged: Limit | None = None
     chance: Annotated[float, NUMBER, Field(ge=0.001, le=1)] = 0.01
-
-
-GraderName = Literal["rule", "reference", "pairwise", "judge"]
-
-
-def _text(value: Any) -> Any:
-    if isinstance(value, int | float):
-        raise ValueError("put it in quotes. Without them, YAML reads 007 as 7, 1.10 as 1.1 and True as true.")
-    return value
-
-
-class Rule(Settings):
-    """A check that code can make. An answer passes if it meets every condition that is set."""
-
-    max_words: Limit | None = None
-    max_chars: Limit | None = None
-    contains: list[str] | None = None
-    not_contains: list[str] | None = None
-    regex: str | None = None
-    equals: str | None = None
-    is_json: bool | None = Field(None, alias="json")
-    json_schema: dict[str, Any] | str | None = None
-    function: Any = None
-
-    @field_validator("contains", "not_contains", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        phrases = value if isinstance(value, list) else [value]
-        if not phrases or "" in phrases:
-            raise ValueError("give the text to look for, or a list of texts.")
-        return list(map(_text, phrases))
-
-    @field_validator("equals", "regex", mode="before")
-    @classmethod
-    def _as_written(cls, value: Any) -> Any:
-        return _text(value)
-
-    @model_serializer(mode="wrap")
-    def _function_by_name(self, serialize: Any) -> Any:
-        return serialize(self) | ({"function": function_name(self.function)} if self.function else {})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _shorthand(cls, data: Any) -> Any:
-        return {"function": data} if callable(data) else data
-
-    @model_validator(mode="after")
-    def _not_empty(self) -> Self:
-        if not self.written():
-            raise ValueError(f"set at least one of {', '.join(self.key_names())}.")
-        return self
-
-
-class Dimension(Settings):
-    """One quality to compare. With no ``grader``, the best one that the cases allow is chosen."""
-
-    id: str = Field(min_length=1)
-    description: str = ""
-    grader: GraderName | None = None
-    rule: Rule | None = None
-    margin: Annotated[float, NUMBER, Field(gt=0, lt=0.5)] | None = None
-    required: bool = False
-    min_pass_rate: Share | None = None
-    why: str = ""
-    """Why it was suggested."""
-
-    @field_validator("grader", mode="before")
-    @classmethod
-    def _known_grader(cls, value: Any) -> Any:
-        return one_of(value, GraderName, "grader")
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.grader == "rule" and self.rule is None:
-            raise BadKey("grader", "say what to check, as in `rule: {max_words: 60}`.")
-        if self.rule is not None and self.grader not in (None, "rule"):
-            raise BadKey("rule", f"the {self.grader} grader ignores it. Remove it or set `grader: rule`.")
-        if self.rule is None and not self.description.strip():
-            raise BadKey("description", "say in a sentence what a good answer does; the judge grades by it.")
-        if self.required and self.rule is None and self.grader != "judge":
-            raise BadKey("required", "only a pass-or-fail grader can be required. Use `rule` or `judge`.")
-        if self.min_pass_rate is not None and self.grader == "pairwise":
-            raise BadKey("min_pass_rate", "the pairwise grader passes and fails nothing. Use `judge`.")
-        return self
-
-    @property
-    def wording(self) -> str:
-        """The id and the description, to match words against."""
-        return f"{self.id.replace('_', ' ')} {self.description}".lower()

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Grader, Output, Pointwise, Score
-from promptlab.graders.judge import SIMILARITY
+from promptlab.graders.judge import SIMILARITY, Judge, ModelJudge
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Template
-from promptlab.inputs.settings import HOSTED_JUDGE, Dimension, Model
+from promptlab.inputs.settings import HOSTED_JUDGE, Model
 from promptlab.local import entailment, nli
 from promptlab.models.request import CallError, Request
 from promptlab.models.session import Session
@@ -24,6 +25,10 @@ _AGAINST_CONTEXT = re.compile(
     r"faithful|ground(ed|ing)|hallucinat|supported by"
     r"|\b(true|consistent|agree|contradict|stick|only|nothing|based|beyond|outside|claim|fact).*\bcontext\b"
 )
+
+
+def judge_for(model: Model) -> Judge:
+    return EntailmentJudge(model) if model.local else ModelJudge(model)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class EntailmentJudge:
     def grades_alone(self, dimension: Dimension) -> bool:
         return dimension.grader in ("rule", "judge") or self.obstacle(dimension, ["context"]) is None
 
-    def grader(self, dimension: Dimension, instructions: Template) -> Grader:
+    def grader(self, dimension: Dimension, instructions: Template, *, alone: bool) -> Grader:
         return _Entailment(dimension, self.model)
 
     def similarity(self, prompt: str | None, threshold: float) -> tuple[Grader, str]:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import importlib.util
 from dataclasses import dataclass
+from math import floor, log10
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ class Spend:
 
 
 def dollars(amount: float) -> str:
+    if 0 < amount < 0.001:
+        return f"${amount:.{1 - floor(log10(amount))}f}"
     return f"${amount:,.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 

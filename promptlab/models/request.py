@@ -98,6 +98,8 @@ class Reply:
     """The assistant's whole message, with its reasoning and its tool calls' ids, as it can be sent back."""
     time: float = 0.0
     """When it was fetched, in seconds since the epoch. The first version of the cache kept neither."""
+    logprobs: dict[str, float] | None = None
+    """The likeliest first tokens and their log-probabilities, if they were asked for and given."""
     parsed: Any = None
     """An instance of the model that ``Session.ask`` was given as ``reply``."""
 

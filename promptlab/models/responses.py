@@ -82,6 +82,7 @@ def read_completion(body: Any, request: Request) -> Reply:
             int(usage.get("completion_tokens") or 0) if usage.get("prompt_tokens") else None,
             int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
             truncated=bool(finish & _CUT_OFF) or (not text and (never_began or still_reasoning)),
+            logprobs=_first_logprobs(choice),
             message=map_strings({"role": "assistant", "content": None} | whole, encodable),
         )
     except (LookupError, TypeError, AttributeError, ValueError):
@@ -92,6 +93,15 @@ def read_completion(body: Any, request: Request) -> Reply:
     if "content_filter" in finish and not refusal and "refusal" not in finish:
         raise CallError(f"{request.model.name} withheld its reply under its content policy.")
     return reply
+
+
+def _first_logprobs(choice: Mapping[str, Any]) -> dict[str, float] | None:
+    tokens = (choice.get("logprobs") or {}).get("content") or [{}]
+    # Several tokens can spell the same text, and the likeliest of them comes first.
+    top = reversed(tokens[0].get("top_logprobs") or [])
+    return {
+        encodable(each["token"]): float(each["logprob"]) for each in top if each["logprob"] is not None
+    } or None
 
 
 def without_stored_reasoning(reply: Reply) -> Reply:

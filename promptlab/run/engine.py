@@ -19,7 +19,7 @@ from promptlab.redaction import redact_data
 from promptlab.run.record import SCORE_FIELDS, outputs_frame
 from promptlab.run.variants import Variant
 from promptlab.stats.outcomes import case_outcomes
-from promptlab.stats.sampling import rounds
+from promptlab.stats.sampling import rounds, uniform_hash
 from promptlab.stats.verdicts import (
     MARGIN,
     MAX_MISSING,
@@ -32,6 +32,8 @@ from promptlab.stats.verdicts import (
 
 FRESH_FOR = 24 * 3600
 """The seconds by which two answers may differ in age. The model behind a name can change overnight."""
+TIMED_TOGETHER = 600
+"""The same where their latencies are compared, since a server's load changes by the hour."""
 
 # A side that fails on 9% of cases gets through 20 one time in seven, and through this many one time in forty.
 _ALWAYS_ANSWERS = 40
@@ -63,12 +65,17 @@ class Engine:
     def __init__(self, cases: Sequence[Case], tasks: Sequence[Task], repeats: Iterable[int] = (0,)) -> None:
         self.cases, self.tasks, self.repeats = cases, tasks, list(repeats)
         self.variants = _variants(tasks)
+        timed = any(task.grader.dimension.measure == "latency" for task in tasks)
+        self._fresh_for = TIMED_TOGETHER if timed else FRESH_FOR
         self.outputs: dict[tuple[str, str, int], Output] = {}
 
     @property
     def judged(self) -> bool:
         """Whether any dimension needs the judge."""
-        return any(not t.grader.dimension.rule and not isinstance(t.grader, Answered) for t in self.tasks)
+        return any(
+            t.grader.dimension.grader not in ("rule", "measure") and not isinstance(t.grader, Answered)
+            for t in self.tasks
+        )
 
     async def run(self, session: Session, *, stop_early: bool = False, seed: int = 0) -> None:
         await self.answer_and_grade(session, stop_early=stop_early, seed=seed)
@@ -80,7 +87,7 @@ class Engine:
             batches = [[case for batch in batches for case in batch]]
         tasks = list(self.tasks)
         for task in tasks:
-            if len(batches) > 1 and not task.grader.dimension.required:
+            if len(batches) > 1 and not (task.grader.dimension.required or task.grader.dimension.measure):
                 task.sampling = "exhausted"
         session.monitor.total += len(self.cases)
         for batch in batches:
@@ -106,18 +113,20 @@ class Engine:
     async def answer(self, session: Session, case: Case, variants: Sequence[Variant]) -> list[Output]:
         """Every variant's answers to one case, none of them much older than another."""
         wanted = [(variant, repeat) for variant in variants for repeat in self.repeats]
+        # A busy server answers the first call sooner, so no side may always go first.
+        wanted.sort(key=lambda which: uniform_hash(case.id, f"turn {which[0].name} {which[1]}"))
         outputs = await together(*(self._output(session, case, *which) for which in wanted))
         started = time.time()
         # What the user's function answers is as new as can be.
         times = [output.time for output in outputs if output.time is not None]
         times += [started for output in outputs if output.time is None and output.latency is not None]
-        if times and max(times) - min(times) > FRESH_FOR:
-            stale = [o.time is not None and started - o.time > FRESH_FOR for o in outputs]
+        if times and max(times) - min(times) > self._fresh_for:
+            stale = [o.time is not None and started - o.time > self._fresh_for for o in outputs]
             again = zip(wanted, stale, strict=True)
-            outputs = await together(
-                *(self._output(session, case, *which, refresh=old) for which, old in again)
-            )
-        return outputs
+            await together(*(self._output(session, case, *which, refresh=old) for which, old in again))
+        return [
+            self.outputs[variant.name, case.id, repeat] for variant in variants for repeat in self.repeats
+        ]
 
     async def _output(
         self, session: Session, case: Case, variant: Variant, repeat: int, *, refresh: bool = False
@@ -132,7 +141,8 @@ class Engine:
     async def _grade(self, session: Session, case: Case, task: Task, repeat: int) -> None:
         outputs = [self.outputs[variant.name, case.id, repeat] for variant in task.variants]
         old, new = outputs[0], outputs[-1]
-        if old.model and new.model and old.model != new.model:
+        asked = {variant.model and (variant.model.name, variant.model.api_base) for variant in task.variants}
+        if len(asked) == 1 and None not in asked and old.model and new.model and old.model != new.model:
             raise PromptlabError(
                 f'Case "{case.id}": {old.variant} was answered by {old.model} and {new.variant} by '
                 f"{new.model}, so a verdict would mix the prompt's effect with the model's. Pin the model's "
@@ -157,6 +167,8 @@ class Engine:
         if task.dormant:
             return len({case.unit for case in self._graded(task)}) >= _ALWAYS_ANSWERS
         (baseline, candidate), dimension = task.variants, task.grader.dimension
+        if dimension.measure:
+            return False
         outcomes = case_outcomes(self.scores([task]), candidate.name, baseline.name)
         metric = Preference(
             task.margin,
@@ -209,7 +221,7 @@ class Engine:
                     task.scores[case.id, repeat], outputs, outputs[::-1], strict=True
                 ):
                     paired = other is not output
-                    same = paired and output.text is not None and output.text == other.text
+                    same = paired and output.text is not None and output.shown == other.shown
                     rival = other.variant if paired else None
                     rows.append((*own(score), case.unit, rival, not output.answers(case), same))
         frame = pd.DataFrame(rows, columns=[*SCORE_FIELDS, "unit", "compared_with", "failed", "identical"])
@@ -219,6 +231,8 @@ class Engine:
             value=frame["value"].astype(float),
             reason=redact_data(frame["reason"].tolist()),
             metadata=redact_data(frame["metadata"].tolist()),
+            amount=frame["amount"].astype(float),
+            measure=dimension.measure,
             margin=task.margin,
             required=dimension.required,
             min_pass_rate=float("nan") if dimension.min_pass_rate is None else dimension.min_pass_rate,

@@ -132,7 +132,7 @@ def _attempt(path: Path, number: int) -> Attempt:
         header = json.loads(file.readline())
     if header["version"] > store.VERSION or "decision" not in header["result"]:
         raise ValueError("it is from a newer release")
-    kind, about = header["format"].removeprefix("promptlab-"), RunInfo(**header["about"])
+    kind, about = header["format"].removeprefix("promptlab-"), RunInfo.read(header["about"])
     return Attempt(number, path, kind, about, header["result"], header.get("content", ""))
 
 

@@ -42,7 +42,8 @@ class RunInfo:
     answer_columns: list[str] = field(default_factory=list)
     prompts: dict[str, str | None] = field(default_factory=dict)
     prompt_hashes: dict[str, str] = field(default_factory=dict)
-    model: dict[str, Any] | None = None
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The model of each side that has a prompt."""
     judge: dict[str, Any] | None = None
     dimensions: list[dict[str, Any]] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)
@@ -53,6 +54,14 @@ class RunInfo:
     held_back_uses: int = 0
     unconfirmed: bool = False
     """Whether the experiment holds cases back, and this run was not on them."""
+
+    @classmethod
+    def read(cls, saved: dict[str, Any]) -> "RunInfo":
+        """Where a run has one ``model``, it answered for every side that has a prompt."""
+        fields = {key: value for key, value in saved.items() if key != "model"}
+        if saved.get("model"):
+            fields["models"] = dict.fromkeys(saved["prompt_hashes"], saved["model"])
+        return cls(**fields)
 
     @property
     def when(self) -> str:

@@ -60,8 +60,11 @@ class Result(Presentable):
             facts.append(
                 ("Columns", ", ".join(f"{role}: {column}" for role, column in about.columns.items()))
             )
-        if about.model and self.outputs is not None:
-            facts.append(("Model", _described(about.model, self.outputs, "model")))
+        for name, model in about.models.items():
+            assert self.outputs is not None
+            facts.append(
+                (f"Model, {name}", _described(model, self.outputs[self.outputs["variant"] == name], "model"))
+            )
         if about.judge:
             facts.append(("Judge", _described(about.judge, self.run.scores, "judge")))
         if about.spend:

@@ -7,11 +7,14 @@ from itertools import chain, zip_longest
 from promptlab.cases.tables import place
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Grader
+from promptlab.graders.measures import MeasureGrader
 from promptlab.graders.rules import RuleGrader
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import BASELINE, ExperimentLike
 from promptlab.inputs.functions import code_changed
 from promptlab.inputs.prompts import Template, shared_lines
-from promptlab.inputs.settings import HOSTED_JUDGE, Dimension
+from promptlab.inputs.settings import HOSTED_JUDGE
+from promptlab.models.budget import price
 from promptlab.report.page import Block, Table, Text
 from promptlab.report.result import Presentable
 from promptlab.run.history import history
@@ -25,6 +28,7 @@ GRADERS = {
     "reference": "The judge holds both answers against the reference.",
     "pairwise": "The judge picks the better answer, in both orders.",
     "judge": "The judge passes or fails each answer alone.",
+    "measure": "Code measures each answer, and lower is better.",
 }
 
 
@@ -51,10 +55,26 @@ class Rubric:
         # With one prompt only, there is a task to read from it but no change.
         if old is None or new is None:
             old = new = old or new or ""
-        return PromptDiff(old, new, self._experiment.intent, "context" in self.setup.frame)
+        return PromptDiff(
+            old, new, self._experiment.intent, "context" in self.setup.frame, self._swap(candidate)
+        )
+
+    def _swap(self, candidate: str) -> tuple[str, ...]:
+        """How the candidate's model and its settings differ from the baseline's."""
+        models = self.setup.settings
+        if BASELINE not in models or candidate not in models:
+            return ()
+        old, new = models[BASELINE], models[candidate]
+        return tuple(
+            f"{'model' if key == 'name' else key}: {old.get(key, 'unset')} → {new.get(key, 'unset')}"
+            for key in old | new
+            if old.get(key) != new.get(key)
+        )
 
     def obstacle(self, dimension: Dimension) -> str | None:
         """Why this dimension cannot be graded with its grader, and the remedy."""
+        if dimension.measure:
+            return self._unmeasurable(dimension.measure)
         if dimension.grader == "rule":
             return None
         if dimension.grader == "reference" and "reference" not in self.setup.frame:
@@ -63,6 +83,18 @@ class Rubric:
                 "`grader: pairwise`."
             )
         return self.setup.judge.obstacle(dimension, self.setup.frame.columns)
+
+    def _unmeasurable(self, measure: str) -> str | None:
+        for name, source in self._experiment.sources.items():
+            if source.column is not None and measure != "words":
+                return f"the answers of {name} come from a column, so their {measure} is unknown. Remove it."
+            model = self._experiment.model_of(name)
+            if measure == "cost" and self.setup.prompts[name] is not None and price(model, 0, 0) is None:
+                return (
+                    f"the price of {model.name} is unknown. Set its input_cost_per_token and "
+                    "output_cost_per_token."
+                )
+        return None
 
     @cached_property
     def suggestions(self) -> list[Dimension]:
@@ -113,7 +145,7 @@ class Rubric:
             return True
         return code_changed(self._experiment.folder, about.code)
 
-    def grader(self, dimension: Dimension, candidate: str) -> Grader:
+    def grader(self, dimension: Dimension, candidate: str, *, alone: bool = False) -> Grader:
         """It is checked against every case, so that what cannot be graded costs no call."""
         setup, owner = self.setup, f'dimension "{dimension.id}"'
         if why := self.obstacle(dimension):
@@ -123,10 +155,12 @@ class Rubric:
                 else " The last attempt had it; list `dimensions` to drop it."
             )
             raise PromptlabError(f"{self._experiment.name}, {owner}: {why}{listed}")
+        if dimension.measure:
+            return MeasureGrader(dimension)
         if dimension.rule:
             return RuleGrader(dimension, setup.frame, setup.importer, self._experiment.folder)
         self.check_cases(dimension, owner)
-        return setup.judge.grader(dimension, self._instructions(candidate))
+        return setup.judge.grader(dimension, self._instructions(candidate), alone=alone)
 
     def check_cases(self, dimension: Dimension, owner: str) -> None:
         frame = self.setup.frame

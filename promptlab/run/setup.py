@@ -7,27 +7,23 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from promptlab.cases.cells import Frame
 from promptlab.cases.loading import read_cases
-from promptlab.cases.roles import ROLES
-from promptlab.cases.tables import find_column
-from promptlab.errors import PromptlabError, did_you_mean
+from promptlab.errors import PromptlabError
 from promptlab.files import digest
-from promptlab.graders.judge import Judge, ModelJudge
+from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
-from promptlab.inputs.functions import Binding, Importer
+from promptlab.inputs.functions import Importer
 from promptlab.inputs.prompts import Case, Template, case_list, in_units, placeholders, prompt_warnings
-from promptlab.inputs.settings import Dimension, Model
-from promptlab.local.judge import EntailmentJudge
+from promptlab.inputs.settings import Model
+from promptlab.local.judge import judge_for
 from promptlab.local.sender import LocalSender
 from promptlab.models import loop
 from promptlab.models.budget import Budget, Spend
 from promptlab.models.loop import Monitor
-from promptlab.models.request import TIMEOUT
 from promptlab.models.session import Session
 from promptlab.run.engine import Engine
 from promptlab.run.record import Run, RunInfo
-from promptlab.run.variants import ColumnSolver, FunctionSolver, PromptSolver, Variant
+from promptlab.run.variants import ColumnSolver, Variant, build_variant
 
 T = TypeVar("T")
 
@@ -38,8 +34,7 @@ _DELIVERY = {"timeout", "concurrency", "rpm", "tpm", "api_key_env"}
 class Setup:
     def __init__(self, experiment: ExperimentLike) -> None:
         self.experiment = experiment = as_experiment(experiment)
-        model = experiment.judge_model
-        self.judge: Judge = EntailmentJudge(model) if model.local else ModelJudge(model)
+        self.judge = judge_for(experiment.judge_model)
         self.importer = Importer(experiment.folder)
         self.prompts = {name: source.prompt(experiment.folder) for name, source in experiment.sources.items()}
         self._placed = placeholders("\n".join(filter(None, self.prompts.values())))
@@ -61,26 +56,23 @@ class Setup:
 
     @cached_property
     def variants(self) -> dict[str, Variant]:
-        return {name: self._variant(name) for name in self.experiment.sources}
+        return {name: self.variant(name, name, self.prompts[name]) for name in self.experiment.sources}
 
-    def _variant(self, name: str) -> Variant:
-        source, prompt = self.experiment.sources[name], self.prompts[name]
-        if source.file and not (prompt or "").strip():
+    def variant(self, name: str, side: str, prompt: str | None) -> Variant:
+        """That side of the experiment, under this name and with this prompt."""
+        source = self.experiment.sources[side]
+        if name == side and source.file and not (prompt or "").strip():
             raise PromptlabError(
                 f'{source.file}: the {name} prompt is empty. Write it, or use {{text: ""}} for no prompt.'
             )
-        if prompt is not None:
-            return self.prompted(name, prompt)
-        if source.column is not None:
-            return Variant(name, None, ColumnSolver(_answers_column(self.frame, source.column, name)))
-        owner = f"{self.experiment.name}, {name}"
-        function = Binding(self.importer.find(source.function, owner), self.frame, owner, checks=False)
-        timeout = self.experiment.model.timeout or 5 * TIMEOUT
-        return Variant(name, None, FunctionSolver(function, source.concurrency, timeout))
+        template = None if prompt is None else Template(prompt, self.frame, f"the {name} prompt")
+        return build_variant(name, side, template, self.experiment, self.frame, self.importer)
 
-    def prompted(self, name: str, prompt: str) -> Variant:
-        model = self.experiment.model
-        return Variant(name, model, PromptSolver(model, Template(prompt, self.frame, f"the {name} prompt")))
+    @cached_property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """The model of each side that has a prompt, with the settings that shape its answers."""
+        prompted = [name for name, prompt in self.prompts.items() if prompt is not None]
+        return {name: _recorded(self.experiment.model_of(name)) for name in prompted}
 
     @property
     def notes(self) -> list[str]:
@@ -119,9 +111,8 @@ class Setup:
         sources = {
             name: str(source) for name, source in experiment.sources.items() if self.prompts[name] is None
         }
-        model = experiment.model.model_dump(exclude=_DELIVERY)
         rows = [case.row for case in case_list(self.frame)]
-        answers = digest([self.prompts, sources, model, experiment.repeats, rows])
+        answers = digest([self.prompts, sources, self.settings, experiment.repeats, rows])
         if not dimensions:
             return answers
         criteria = [dimension.model_dump(exclude={"why"}) for dimension in dimensions]
@@ -142,7 +133,7 @@ class Setup:
             answer_columns=[v.solver.column for v in engine.variants if isinstance(v.solver, ColumnSolver)],
             prompts=self.prompts,
             prompt_hashes={name: digest(prompt) for name, prompt in prompts.items()},
-            model=_recorded(experiment.model) if prompts else None,
+            models=self.settings,
             judge=_recorded(self.judge.model) if engine.judged else None,
             dimensions=[dimension.written() for dimension in dimensions],
             columns=self.frame.provenance.roles,
@@ -151,18 +142,6 @@ class Setup:
         )
         notes = [*info.notes, *self.notes, *_truncation(outputs)]
         return Run(self.frame, outputs, engine.scores(), replace(info, notes=notes))
-
-
-def _answers_column(cases: Frame, name: str, side: str) -> str:
-    # A column that has a role's name without the role, such as "reference", was renamed when it was read.
-    if name in ROLES and cases.provenance.roles.get(name) != name and f"original_{name}" in cases:
-        return f"original_{name}"
-    if column := find_column(cases, name):
-        return column
-    raise PromptlabError(
-        f'{cases.provenance.source}: no "{name}" column, which holds the {side}\'s answers. '
-        f"{did_you_mean(name, cases.columns)}"
-    )
 
 
 def _recorded(model: Model) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def read(path: Path) -> Saved:
 
 
 def _saved(kind: str, header: Mapping[str, Any], rows: _Rows, prefix: str = "") -> Saved:
-    about = RunInfo(**header["about"])
+    about = RunInfo.read(header["about"])
 
     def as_read(name: str) -> Frame | None:
         if prefix + name not in rows:

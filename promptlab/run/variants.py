@@ -6,12 +6,20 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from pydantic import BaseModel
+
+from promptlab.cases.cells import Frame
+from promptlab.cases.roles import ROLES
+from promptlab.cases.tables import find_column
+from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.graders.base import Output
-from promptlab.inputs.functions import Binding, describe_crash
+from promptlab.inputs.experiment import Experiment
+from promptlab.inputs.functions import Binding, Importer, describe_crash
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.settings import Model
+from promptlab.models.budget import price
 from promptlab.models.loop import call_user, in_thread
-from promptlab.models.request import CallError, Reply, Request
+from promptlab.models.request import TIMEOUT, CallError, Reply, Request
 from promptlab.models.responses import answer_text
 from promptlab.models.session import Session
 
@@ -91,7 +99,8 @@ class FunctionSolver:
             started = time.monotonic()
             try:
                 async with asyncio.timeout(self._timeout) as deadline:
-                    text = await _returned_text(await call_user(self._function, case.row["input"], case.row))
+                    returned = await call_user(self._function, case.row["input"], case.row)
+                    text = await _returned_text(returned)
             except Exception as error:
                 if deadline.expired():
                     raise CallError(
@@ -99,7 +108,21 @@ class FunctionSolver:
                         "Raise the model's `timeout`."
                     ) from None
                 raise CallError(f"The function raised {describe_crash(error)}") from None
-            return Reply(text, latency=time.monotonic() - started)
+            return Reply(text, latency=time.monotonic() - started, **_usage(returned))
+
+
+def _usage(returned: Any) -> dict[str, Any]:
+    """The tokens and the cost of a completion that a function returned. Of anything else they are unknown."""
+    completion = returned.model_dump(warnings=False) if isinstance(returned, BaseModel) else returned
+    if not isinstance(completion, dict) or not isinstance(usage := completion.get("usage"), dict):
+        return {}
+    read = usage.get("prompt_tokens", usage.get("input_tokens"))
+    written = usage.get("completion_tokens", usage.get("output_tokens"))
+    if not isinstance(read, int) or not isinstance(written, int):
+        return {}
+    model = str(completion.get("model") or "").strip()
+    cost = price(Model(name=model), read, written) if model else None
+    return {"model": model or None, "input_tokens": read, "output_tokens": written, "cost": cost}
 
 
 async def _returned_text(value: Any) -> str:
@@ -117,3 +140,28 @@ async def _returned_text(value: Any) -> str:
     if (text := answer_text(value)) == object.__repr__(value):
         raise TypeError(f"it returned a {type(value).__name__}. Return text, or data that JSON can hold.")
     return text
+
+
+def build_variant(
+    name: str, side: str, template: Template | None, experiment: Experiment, cases: Frame, importer: Importer
+) -> Variant:
+    source, model = experiment.sources[side], experiment.model_of(side)
+    if template is not None:
+        return Variant(name, model, PromptSolver(model, template))
+    if source.column is not None:
+        return Variant(name, None, ColumnSolver(_answers_column(cases, source.column, name)))
+    owner = f"{experiment.name}, {name}"
+    function = Binding(importer.find(source.function, owner), cases, owner, checks=False)
+    return Variant(name, None, FunctionSolver(function, source.concurrency, model.timeout or 5 * TIMEOUT))
+
+
+def _answers_column(cases: Frame, name: str, side: str) -> str:
+    # A column that has a role's name without the role, such as "reference", was renamed when it was read.
+    if name in ROLES and cases.provenance.roles.get(name) != name and f"original_{name}" in cases:
+        return f"original_{name}"
+    if column := find_column(cases, name):
+        return column
+    raise PromptlabError(
+        f'{cases.provenance.source}: no "{name}" column, which holds the {side}\'s answers. '
+        f"{did_you_mean(name, cases.columns)}"
+    )

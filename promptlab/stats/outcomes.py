@@ -51,7 +51,8 @@ def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.Dat
     case = scores.groupby(["dimension", "id"], sort=False).ngroup().to_numpy()
     repeat, distinct = pd.factorize(scores["repeat"])
     repeats = _Groups(pd.factorize(case * len(distinct) + repeat)[0])
-    each = _by_repeat(scores, repeats, ours=(scores["variant"] == candidate).to_numpy())
+    ours = (scores["variant"] == candidate).to_numpy()
+    each = _by_repeat(scores, repeats, ours)
     cases = _Groups(case[repeats.firsts])
 
     frame = scores[["id", "dimension", "unit"]].iloc[repeats.firsts[cases.firsts]].reset_index(drop=True)
@@ -66,6 +67,10 @@ def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.Dat
     frame["baseline_pass"] = cases.mean(each["baseline_pass"])
     frame["candidate_pass"] = cases.mean(each["candidate_pass"])
     frame["worst_pass"] = cases.mean(each["worst_pass"])
+    if "amount" in scores:
+        amount = scores["amount"].to_numpy(float)
+        for name, among in (("baseline_amount", ~ours), ("candidate_amount", ours)):
+            frame[name] = cases.mean(repeats.mean(amount, among))
     return frame
 
 

@@ -61,6 +61,8 @@ class PromptDiff(Presentable):
     candidate: str
     intent: str = ""
     has_context: bool = False
+    settings: tuple[str, ...] = ()
+    """Each way in which the two sides' models differ."""
 
     @cached_property
     def edits(self) -> list[Edit]:
@@ -74,7 +76,16 @@ class PromptDiff(Presentable):
     def blocks(self, *, full: bool) -> list[Block]:
         change = ", ".join(self.kinds) or ("wording" if self.edits else "none")
         facts = Facts(
-            [fact for fact in [("Task", self.task), ("Change", change), ("Intent", self.intent)] if fact[1]]
+            [
+                fact
+                for fact in [
+                    ("Task", self.task),
+                    ("Change", change),
+                    ("Model", "; ".join(self.settings)),
+                    ("Intent", self.intent),
+                ]
+                if fact[1]
+            ]
         )
         if self.baseline != self.candidate:
             return [Diff(word_diff(self.baseline, self.candidate)), facts]
@@ -118,6 +129,8 @@ class PromptDiff(Presentable):
         kinds = [kind for kind in _KIND_SIGNS if kind not in ("shorter", "longer") and _shows(kind, touched)]
         growth = (count_words(self.candidate) + 1) / (count_words(self.baseline) + 1)
         by_size = ["longer"] if growth > 1.5 else ["shorter"] if growth < 1 / 1.5 else []
+        if self.settings:
+            kinds.append("model")
         return kinds + ([self.asks_for] if self.asks_for else by_size)
 
     @cached_property

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pydantic import Field, field_validator
 
 from promptlab.errors import PromptlabError
-from promptlab.inputs.settings import Dimension, GraderName, Model
+from promptlab.inputs.dimensions import Dimension, GraderName
+from promptlab.inputs.settings import Model
 from promptlab.models.replies import StrictReply
 from promptlab.models.request import CallError, Request
 from promptlab.models.session import Session
@@ -67,6 +68,8 @@ def recommended_grader(dimension: Dimension, columns: Collection[str]) -> Grader
     """Code if it can check, a reference if facts can be held against one, and else a side-by-side reading."""
     if dimension.rule:
         return "rule"
+    if dimension.measure:
+        return "measure"
     if "reference" in columns and _FACTUAL.search(dimension.wording):
         return "reference"
     if dimension.min_pass_rate is not None:

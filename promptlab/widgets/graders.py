@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as w
 
 from promptlab import Dimension, Experiment, PromptlabError
-from promptlab.inputs.settings import Rule
+from promptlab.inputs.dimensions import Rule
 from promptlab.report.page import Facts, Text
 from promptlab.run.rubric import GRADERS, Rubric
 from promptlab.suggest.dimensions import recommended_grader, word_limit_text

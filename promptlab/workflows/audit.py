@@ -41,13 +41,20 @@ class Audit(Presentable):
         return flipped, max(ties - flipped, 0), judged
 
     @property
-    def judges_itself(self) -> bool:
-        model, judge, outputs = self._result.about.model, self._result.about.judge, self._result.outputs
-        if not model or not judge or outputs is None:
-            return False
-        answered, judged = set(outputs["model"].dropna()), set(self._result.scores["judge"].dropna())
-        # One model can be reached under several names, and its replies then name the same version.
-        return bool(answered & judged) if answered and judged else model["name"] == judge["name"]
+    def judges_itself(self) -> list[str]:
+        """The sides whose model is also the judge."""
+        result, outputs = self._result, self._result.outputs
+        if not result.about.judge or outputs is None:
+            return []
+        judged = set(result.scores["judge"].dropna())
+        sides = []
+        for side in (result.baseline, result.candidate):
+            answered = set(outputs["model"][outputs["variant"] == side].dropna())
+            named = result.about.models.get(side, {}).get("name") == result.about.judge["name"]
+            # One model can be reached under several names, and its replies then name the same version.
+            if (answered & judged) if answered and judged else named:
+                sides.append(side)
+        return sides
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -84,10 +91,13 @@ class Audit(Presentable):
             and calibration.n_labels >= MIN_LABELS
             and calibration.kappa[0] < _POOR_KAPPA
         ]
-        if self.judges_itself:
-            found.append(
-                "The judge is the model under test, and models favour their own style. Set another `judge`."
+        if sides := self.judges_itself:
+            which = (
+                "the model under test"
+                if len(sides) > 1
+                else f"one of the competing models, that of {sides[0]}"
             )
+            found.append(f"The judge is {which}, and models favour their own style. Set another `judge`.")
         return found
 
     def brief(self) -> list[Block]:

@@ -164,7 +164,7 @@ def _engine(rubric: Rubric, dimension: str, candidate: str | None) -> tuple[Engi
         # the instructions of the original comparison, which no edit is part of.
         grader = rubric.grader(known[dimension].model_copy(update={"required": False}), name)
     tasks = [
-        Task((setup.prompted(side, edit.undone), setup.variants[name]), grader)
+        Task((setup.variant(side, name, edit.undone), setup.variants[name]), grader)
         for side, edit in undone.items()
     ]
     return Engine(choose_part(setup, confirm=False).cases, tasks, range(experiment.repeats)), undone

@@ -75,6 +75,8 @@ class Browser:
             )
         rows = []
         for dimension, outcomes in result.by_dimension.items():
+            if dimension in result.measures:
+                continue
             if result.findings[dimension].by_labels:
                 # A slice has too few labels to correct the judge, so it goes by the labels alone.
                 outcomes = outcomes.dropna(subset="label")
@@ -98,7 +100,16 @@ class Browser:
         rows = self._ordered
         if dimension is not None:
             rows = rows[rows["dimension"] == dimension]
-        if outcome == "failures":
+        elif outcome == "failures":
+            # One side is slower on half the cases by chance, which is no failure.
+            rows = rows[
+                ~rows["dimension"].isin(
+                    [name for name in self._result.measures if self._result.findings[name].safe]
+                )
+            ]
+        if outcome == "failing":
+            rows = rows[rows["candidate_pass"] < 1]
+        elif outcome == "failures":
             rows = rows[rows["failed"] | rows["ungraded"] | (rows["outcome"] == "loss")]
         elif outcome != "all":
             rows = rows[rows["flipped"] if outcome == "flipped" else rows["outcome"] == outcome]

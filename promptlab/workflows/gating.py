@@ -48,7 +48,9 @@ class _Gate:
         dimensions = [with_grader(dimension, setup.frame.columns) for dimension in experiment.dimensions]
         # A floor is never left out: if this judge cannot check it, the gate stops and says so.
         self.dimensions = [
-            d for d in dimensions if d.min_pass_rate is not None or setup.judge.grades_alone(d)
+            d
+            for d in dimensions
+            if not d.measure and (d.min_pass_rate is not None or setup.judge.grades_alone(d))
         ]
         self.notes = []
         if others := [dimension.id for dimension in dimensions if dimension not in self.dimensions]:

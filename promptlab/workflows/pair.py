@@ -18,6 +18,7 @@ from promptlab.stats.calibration import LengthBias, length_bias
 from promptlab.stats.decision import Decision, decide
 from promptlab.stats.intervals import N_RESAMPLES
 from promptlab.stats.outcomes import case_outcomes, scores_between
+from promptlab.stats.ratio import Ratio
 from promptlab.stats.verdicts import Finding, Preference, find
 from promptlab.workflows.labels import MatchedLabels, label_column, match_labels, tied_to_answers
 
@@ -103,17 +104,28 @@ class Pair(Result):
 
     @cached_property
     def findings(self) -> dict[str, Finding]:
-        found = {name: find(outcomes, self.methods[name]) for name, outcomes in self.by_dimension.items()}
+        found = {}
+        for name, outcomes in self.by_dimension.items():
+            metric = self.methods[name]
+            found[name] = Ratio(metric).find(outcomes) if name in self.measures else find(outcomes, metric)
         for name in self.matched_labels.objections:
             doubt = "people preferred the baseline, and nobody has labelled these answers and cases since"
             found[name] = replace(found[name], final=replace(found[name].final, doubt=doubt))
         return found
 
     @cached_property
+    def measures(self) -> dict[str, str]:
+        """The dimensions that are judged by a ratio, and what each measures."""
+        if "measure" not in self.scores:
+            return {}
+        rows = self.scores.drop_duplicates("dimension").dropna(subset="measure")
+        return dict(zip(rows["dimension"], rows["measure"], strict=True))
+
+    @cached_property
     def side_by_side(self) -> list[str]:
         """The dimensions on which a judge read both answers at once."""
         alone = set(self.scores["dimension"][self.scores["against"].isna()].unique())
-        return [name for name in self.findings if name not in alone]
+        return [name for name in self.findings if name not in alone and name not in self.measures]
 
     @cached_property
     def _lengths(self) -> pd.DataFrame:

@@ -1,0 +1,117 @@
+"""A dimension: one quality that is graded on its own."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_serializer, model_validator
+
+from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
+from promptlab.inputs.settings import Limit, Share
+from promptlab.inputs.sources import function_name
+
+GraderName = Literal["rule", "reference", "pairwise", "judge", "measure"]
+Measure = Literal["cost", "latency", "tokens", "words", "steps"]
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, int | float):
+        raise ValueError("put it in quotes. Without them, YAML reads 007 as 7, 1.10 as 1.1 and True as true.")
+    return value
+
+
+class Rule(Settings):
+    """A check that code can make. An answer passes if it meets every condition that is set."""
+
+    max_words: Limit | None = None
+    max_chars: Limit | None = None
+    contains: list[str] | None = None
+    not_contains: list[str] | None = None
+    regex: str | None = None
+    equals: str | None = None
+    is_json: bool | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = None
+    function: Any = None
+
+    @field_validator("contains", "not_contains", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        phrases = value if isinstance(value, list) else [value]
+        if not phrases or "" in phrases:
+            raise ValueError("give the text to look for, or a list of texts.")
+        return list(map(_text, phrases))
+
+    @field_validator("equals", "regex", mode="before")
+    @classmethod
+    def _as_written(cls, value: Any) -> Any:
+        return _text(value)
+
+    @model_serializer(mode="wrap")
+    def _function_by_name(self, serialize: Any) -> Any:
+        return serialize(self) | ({"function": function_name(self.function)} if self.function else {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, data: Any) -> Any:
+        return {"function": data} if callable(data) else data
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if not self.written():
+            raise ValueError(f"set at least one of {', '.join(self.key_names())}.")
+        return self
+
+
+class Dimension(Settings):
+    """One quality to compare. With no ``grader``, the best one that the cases allow is chosen."""
+
+    id: str = Field(min_length=1)
+    description: str = ""
+    grader: GraderName | None = None
+    rule: Rule | None = None
+    measure: Measure | None = None
+    margin: Annotated[float, NUMBER, Field(gt=0, lt=0.5)] | None = None
+    required: bool = False
+    min_pass_rate: Share | None = None
+    why: str = ""
+    """Why it was suggested."""
+
+    @field_validator("grader", mode="before")
+    @classmethod
+    def _known_grader(cls, value: Any) -> Any:
+        return one_of(value, GraderName, "grader")
+
+    @field_validator("measure", mode="before")
+    @classmethod
+    def _known_measure(cls, value: Any) -> Any:
+        return one_of(value, Measure, "measure")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.measure:
+            if (
+                self.rule
+                or self.required
+                or self.min_pass_rate is not None
+                or self.grader not in (None, "measure")
+            ):
+                raise BadKey(
+                    "measure", "it takes no rule, grader, `required` or floor. Keep only a `margin`."
+                )
+            return self
+        if self.grader == "measure":
+            raise BadKey("grader", "say what to measure, as in `measure: cost`.")
+        if self.grader == "rule" and self.rule is None:
+            raise BadKey("grader", "say what to check, as in `rule: {max_words: 60}`.")
+        if self.rule is not None and self.grader not in (None, "rule"):
+            raise BadKey("rule", f"the {self.grader} grader ignores it. Remove it or set `grader: rule`.")
+        if self.rule is None and not self.description.strip():
+            raise BadKey("description", "say in a sentence what a good answer does; the judge grades by it.")
+        if self.required and self.rule is None and self.grader != "judge":
+            raise BadKey("required", "only a pass-or-fail grader can be required. Use `rule` or `judge`.")
+        if self.min_pass_rate is not None and self.grader == "pairwise":
+            raise BadKey("min_pass_rate", "the pairwise grader passes and fails nothing. Use `judge`.")
+        return self
+
+    @property
+    def wording(self) -> str:
+        """The id and the description, to match words against."""
+        return f"{self.id.replace('_', ' ')} {self.description}".lower()
