@@ -20,6 +20,7 @@ _HOMES = {
     "workflows.comparing": ["choose_graders", "compare", "diff_prompts", "plan", "suggest_dimensions"],
     "workflows.gating": ["accept", "gate"],
     "workflows.runs": ["go_back", "load_run", "promote"],
+    "workflows.scoring": ["plan_score", "score"],
     "run.history": ["history"],
 }
 __all__ = [
@@ -41,9 +42,11 @@ __all__ = [
     "load_cases",
     "load_run",
     "plan",
+    "plan_score",
     "promote",
     "save_dimensions",
     "saved_dimensions",
+    "score",
     "suggest_dimensions",
 ]  # fmt: skip
 
@@ -62,6 +65,7 @@ if TYPE_CHECKING:
     from promptlab.workflows.gating import accept, gate
     from promptlab.workflows.regression import RegressionRun
     from promptlab.workflows.runs import go_back, load_run, promote
+    from promptlab.workflows.scoring import plan_score, score
 
 
 def __getattr__(name: str) -> Any:

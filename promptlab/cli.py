@@ -8,18 +8,20 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from promptlab import __version__
-from promptlab.errors import PromptlabError
+from promptlab.errors import PromptlabError, without_ci_commands
 from promptlab.files import check_writable, export, refuse_overwriting, remove_outputs
 from promptlab.redaction import redact, redact_data, redact_error
 
 if TYPE_CHECKING:
     from promptlab.inputs.experiment import Experiment
+    from promptlab.workflows.comparison import Requirement
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXPORTS = {
@@ -41,6 +43,8 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Show the calls, tokens 
 _refresh = click.option(
     "--refresh", is_flag=True, help="Fetch answers and verdicts again, as after a change of model."
 )
+_confirm = click.option("--confirm", is_flag=True, help="Run on the held-back cases.")
+_candidate = click.option("--candidate", metavar="NAME", help="Which one, if the experiment has several.")
 _dask = click.option("--dask", metavar="ADDRESS", help="Send the calls from this Dask scheduler's workers.")
 
 
@@ -87,7 +91,7 @@ def _replacing(paths: dict[str, Path], inputs: Sequence[Path | None]) -> Iterato
 
             message = redact_error(str(error) or type(error).__name__)
             with suppress(PromptlabError):
-                export(junit, junit_text("promptlab gate", [("The gate ran", "error", message)]))
+                export(junit, junit_text("promptlab", [("It ran", "error", message)]))
         raise
 
 
@@ -121,7 +125,8 @@ def _present(
                 getattr(result, f"to_{kind}")(path)
         finally:
             if as_json:
-                click.echo(json.dumps(redact_data(result.to_dict()), indent=2, allow_nan=False))
+                text = json.dumps(redact_data(result.to_dict()), indent=2, allow_nan=False)
+                click.echo(without_ci_commands(text, "\\u0023"))
             else:
                 click.echo(repr(result))
     for path in wanted.values():
@@ -149,17 +154,17 @@ def init(folder: Path) -> None:
 
 @cli.command()
 @_experiment
-@_outputs("html", "markdown", "csv", "comparisons")
+@_outputs("html", "markdown", "csv", "comparisons", "junit")
 @_dry_run
 @click.option("--stop-early", is_flag=True, help="Stop judging each dimension once it is settled.")
 @_require
-@click.option("--confirm", is_flag=True, help="Run on the held-back cases.")
+@_confirm
 @_refresh
 @_dask
 def compare(
     file: Path,
     dry_run: bool,
-    require: str,
+    require: "Requirement",
     stop_early: bool,
     confirm: bool,
     refresh: bool,
@@ -181,7 +186,7 @@ def compare(
         return 0
     result = _present(
         lambda: comparing.compare(
-            experiment, stop_early=stop_early, confirm=confirm, refresh=refresh, dask=dask
+            experiment, require=require, stop_early=stop_early, confirm=confirm, refresh=refresh, dask=dask
         ),
         experiment.files,
         **outputs,
@@ -189,6 +194,32 @@ def compare(
     if result.calls_failed:
         raise PromptlabError(result.outage)
     return int(result.exit_code(require))
+
+
+@cli.command()
+@_experiment
+@_candidate
+@_outputs("html", "markdown", "csv")
+@_dry_run
+@_confirm
+@_refresh
+@_dask
+def score(
+    file: Path, candidate: str | None, dry_run: bool, confirm: bool, refresh: bool, dask: str, **outputs: Any
+) -> int:
+    """Grade one prompt alone: its pass rates and its failing cases.
+
+    Exits 2 if a floor or a required dimension is missed, and 1 if the run could not tell.
+    """
+    from promptlab.workflows import scoring
+
+    outputs = _chosen(outputs, dry_run)
+    experiment = _load(file, outputs)
+    work = scoring.plan_score if dry_run else partial(scoring.score, dask=dask)
+    result = _present(
+        partial(work, experiment, candidate, confirm=confirm, refresh=refresh), experiment.files, **outputs
+    )
+    return 0 if dry_run else int(result.exit_code)
 
 
 @cli.command()
@@ -293,7 +324,7 @@ def accept(file: Path, run: Path, note: str) -> None:
 @cli.command()
 @_experiment
 @click.option("--dimension", required=True, metavar="ID", help="The dimension that got worse.")
-@click.option("--candidate", metavar="NAME", help="Which one, if the experiment has several.")
+@_candidate
 @_outputs("html")
 @_dry_run
 @_refresh
@@ -335,5 +366,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         click.echo("Interrupted. The replies so far are kept: run again to go on from here.", err=True)
         code = 130
     except PromptlabError as error:
-        click.echo(f"Error: {redact(str(error))}", err=True)
+        click.echo(without_ci_commands(f"Error: {redact(str(error))}"), err=True)
     sys.exit(code)

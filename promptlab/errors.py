@@ -4,6 +4,7 @@ import difflib
 import importlib
 import importlib.metadata
 import json
+import re
 from collections.abc import Collection, Iterable
 from types import ModuleType
 
@@ -37,6 +38,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def check_known(kind: str, name: str, known: Collection[str]) -> None:
     if name not in known:
         raise PromptlabError(f'No {kind} is called "{name}". {did_you_mean(str(name), known)}')
+
+
+def without_ci_commands(text: str, sign: str = "\\#") -> str:
+    """For a log. CI runners obey "##[error]" or "##vso[" anywhere, and "::" at the start of a line."""
+    text = re.sub(r"(?<=#)#(?=\w*\[)", lambda _: sign, text)
+    return re.sub(r"(?m)^(\s*)::", r"\1\\::", text)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,11 +1,13 @@
 """The experiment: the one description that widgets, Python and the command line share."""
 
+import io
 import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+from dotenv import dotenv_values
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from promptlab.cases.text import read_text
@@ -19,6 +21,8 @@ from promptlab.inputs.sources import Source, grid, is_grid
 
 BASELINE, CANDIDATE = "baseline", "candidate"
 HELD_BACK_SHARE = 0.4
+
+_from_dotenv: dict[str, str] = {}
 
 # The starts of the settings that say how to reach a model, as against how it should answer.
 _CONNECTION = (
@@ -100,7 +104,8 @@ class Experiment(Versioned):
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read an experiment file. Its paths are relative to it."""
+        """Read an experiment file. Its paths are relative to it, and a .env beside it is read too."""
+        _read_dotenv(Path(path).with_name(".env"))
         return cls.from_document(parse_yaml(read_text(Path(path)), str(path), round_trip=True), Path(path))
 
     @classmethod
@@ -185,6 +190,15 @@ class Experiment(Versioned):
     @property
     def cases_source(self) -> Any:
         return self.folder / self.cases if isinstance(self.cases, str | os.PathLike) else self.cases
+
+
+def _read_dotenv(path: Path) -> None:
+    """The real environment wins. What an earlier .env set gives way, so that a corrected key takes effect."""
+    if not path.is_file():
+        return
+    for name, value in dotenv_values(stream=io.StringIO(read_text(path))).items():
+        if value is not None and os.environ.get(name) in (None, _from_dotenv.get(name)):
+            os.environ[name] = _from_dotenv[name] = value
 
 
 ExperimentLike = Experiment | StrPath

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pandas as pd
 
 from promptlab.cases.cells import as_text
+from promptlab.errors import without_ci_commands
 from promptlab.redaction import redact_data
 from promptlab.report.page import Banner, Block, Card, Cards, Diff, Facts, Heading, Quote, Table, Text
 
@@ -20,7 +21,8 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@<!-- -->", "://": ":
 
 
 def terminal(blocks: Sequence[Block]) -> str:
-    return "\n".join(line for block in redact_data(blocks) for line in _terminal_lines(block)).strip("\n")
+    lines = [line for block in redact_data(blocks) for line in _terminal_lines(block)]
+    return without_ci_commands("\n".join(lines).strip("\n"))
 
 
 def markdown(blocks: Sequence[Block]) -> str:
@@ -106,7 +108,7 @@ def _line(text: str) -> str:
 
 
 def _wrapped(text: str, indent: str = "") -> str:
-    lines = textwrap.fill(
+    return textwrap.fill(
         _line(text),
         _WIDTH,
         initial_indent=indent,
@@ -114,7 +116,6 @@ def _wrapped(text: str, indent: str = "") -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
-    return re.sub(r"(?m)^( *)::", r"\1\\::", lines)
 
 
 def _columns(text: str) -> int:
@@ -122,9 +123,11 @@ def _columns(text: str) -> int:
 
 
 def _escaped(text: str) -> str:
-    return re.sub(
+    text = re.sub(
         "|".join(_ENTITIES), lambda found: _ENTITIES[found[0]], _MARKUP.sub(r"\\\g<0>", _line(text))
     )
+    # GitHub makes a link of an address that has no scheme, too.
+    return re.sub(r"(?i)(?<=www)\.", "<!-- -->.", text)
 
 
 JUnitCase = tuple[str, str | None, str]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -80,6 +81,15 @@ class Run:
     outputs: pd.DataFrame | None
     scores: pd.DataFrame
     about: RunInfo = field(default_factory=RunInfo)
+
+    @cached_property
+    def marks(self) -> pd.DataFrame:
+        """The scores, for reading one side alone. A blank breaks no limit on length, but that is no pass."""
+        blank = self.scores["failed"].astype(bool) & (self.scores["value"] > 0)
+        return self.scores.assign(
+            value=self.scores["value"].mask(blank, 0),
+            reason=self.scores["reason"].astype(object).mask(blank, "The answer is empty."),
+        )
 
     def answers(self, variant: str) -> dict[str, str]:
         """One variant's first answer to each case."""

@@ -72,7 +72,7 @@ class Result(Presentable):
             facts.append(
                 ("Spent", f"{spend}; {spend.input_tokens:,} tokens in and {spend.output_tokens:,} out")
             )
-        return facts if self.outputs is None else facts + _usage(self.outputs)
+        return facts
 
 
 def _described(settings: dict[str, Any], rows: pd.DataFrame, version: str) -> str:
@@ -82,19 +82,3 @@ def _described(settings: dict[str, Any], rows: pd.DataFrame, version: str) -> st
         if column in rows and (values := sorted(filter(None, rows[column].dropna().unique()))):
             parts.append(f"{lead} {', '.join(values)}")
     return "; ".join(filter(None, parts))
-
-
-def _usage(outputs: pd.DataFrame) -> list[tuple[str, str]]:
-    """What one answer takes on each side. A cached answer counts as it did when it was made."""
-    forms = {
-        "input_tokens": "{:,.0f} tokens in",
-        "output_tokens": "{:,.0f} tokens out",
-        "latency": "{:.2f} s",
-        "cost": "${:.5f}",
-    }
-    facts = []
-    for variant, rows in outputs.groupby("variant", sort=False):
-        means = rows.reindex(columns=list(forms)).astype(float).mean()
-        if parts := [form.format(means[name]) for name, form in forms.items() if means[name] > 0]:
-            facts.append((f"Mean answer, {variant}", ", ".join(parts)))
-    return facts

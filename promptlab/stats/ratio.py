@@ -29,7 +29,7 @@ def ratio_interval(old: Floats, new: Floats) -> Callable[[float], tuple[float, f
     if variance < 1e-24:
         return lambda alpha: (float(np.exp(centre)), float(np.exp(centre)))
     # Where a few slow or dear cases make up the variance, it is known as poorly as from those few.
-    freedom = min(n - 1, 3 * variance**2 / (spread**4).sum())
+    freedom = min(n - 1, variance**2 / (spread**4).sum())
 
     def interval(alpha: float) -> tuple[float, float]:
         reach = stdtrit(freedom, 1 - alpha) * np.sqrt(variance * (n - 1) / n)

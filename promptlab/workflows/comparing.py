@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from promptlab.errors import PromptlabError, did_you_mean
+from promptlab.errors import PromptlabError, check_known, did_you_mean
 from promptlab.files import digest
 from promptlab.graders.base import Answered
 from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, as_experiment, names_experiment
@@ -26,7 +26,7 @@ from promptlab.stats.intervals import detectable_preference
 from promptlab.stats.sampling import uniform_hash
 from promptlab.suggest.changes import PromptDiff
 from promptlab.suggest.dimensions import MOST, ranked_dimensions, tailored, with_grader
-from promptlab.workflows.comparison import Comparison
+from promptlab.workflows.comparison import REQUIREMENTS, Comparison, Requirement
 from promptlab.workflows.labelling import read_labels
 from promptlab.workflows.labels import check_labels
 from promptlab.workflows.runs import labelled
@@ -95,6 +95,7 @@ def plan(experiment: ExperimentLike, *, confirm: bool = False, refresh: bool = F
 def compare(
     experiment: ExperimentLike,
     *,
+    require: Requirement = "better",
     stop_early: bool = False,
     confirm: bool = False,
     refresh: bool = False,
@@ -104,9 +105,11 @@ def compare(
 ) -> Comparison:
     """Run all six steps, and save the run.
 
+    With ``require="no-worse"``, the leader among several candidates is the cheapest that is safe.
     ``stop_early`` stops judging a dimension once it is settled. ``confirm`` runs on the held-back
     cases. ``refresh`` fetches the answers and the verdicts again. ``dask`` is a Client or its address.
     """
+    check_known("requirement", require, REQUIREMENTS)
     rubric = Rubric(experiment)
     setup = rubric.setup
     part = choose_part(setup, confirm=confirm)
@@ -119,17 +122,11 @@ def compare(
         dask,
         refresh=refresh,
     )
-    unconfirmed = bool(setup.experiment.held_back) and part.name != "held-back"
-    run = setup.record(
-        engine,
-        rubric.dimensions,
-        notes=part.notes,
-        part=part.name,
-        held_back_uses=part.uses,
-        unconfirmed=unconfirmed,
-    )
+    run = setup.record(engine, rubric.dimensions, **part.about())
     names = tuple(setup.experiment.contenders)
-    result = labelled(Comparison(run, names[0], BASELINE, names, seed=seed), setup.experiment)
+    result = labelled(
+        Comparison(run, names[0], BASELINE, names, seed=seed, require=require), setup.experiment
+    )
     return _saved(result.leader(), setup.experiment)
 
 
@@ -138,7 +135,7 @@ def _engine(rubric: Rubric, cases: Sequence[Case]) -> Engine:
     if experiment.baseline is None:
         raise PromptlabError(
             f"{experiment.name}: a comparison needs a `baseline`. "
-            "Add one, or run this file with `promptlab gate`."
+            "Add one, or grade the one prompt with `promptlab score` or `promptlab gate`."
         )
     if not rubric.dimensions:
         raise PromptlabError(f"{experiment.name}: {rubric.dimensions.note}")
@@ -157,7 +154,9 @@ def _saved(result: Comparison, experiment: Experiment) -> Comparison:
     about, attempts = result.about, history(experiment).attempts
     labels = sorted(result.matched_labels.sample.items())
     found = [result.run.scores["value"].tolist(), result.outputs["text"].tolist()]
-    content = digest([about.fingerprint, about.code, about.part, *found, labels, result.decision])
+    content = digest(
+        [about.fingerprint, about.code, about.part, *found, labels, result.candidate, result.decision]
+    )
     # Running a notebook again is no new attempt, but every look at the held-back cases counts.
     if (
         attempts
@@ -185,6 +184,15 @@ class Part:
     cases: list[Case]
     uses: int
     notes: list[str]
+    unconfirmed: bool = False
+
+    def about(self) -> dict[str, Any]:
+        return {
+            "part": self.name,
+            "held_back_uses": self.uses,
+            "notes": self.notes,
+            "unconfirmed": self.unconfirmed,
+        }
 
 
 def choose_part(setup: Setup, *, confirm: bool) -> Part:
@@ -203,7 +211,7 @@ def choose_part(setup: Setup, *, confirm: bool) -> Part:
             f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back, since each part needs "
             f"{FEWEST_IN_A_PART}. Add cases, or remove `held_back`."
         )
-        return Part("all", cases, 0, [note])
+        return Part("all", cases, 0, [note], unconfirmed=True)
     # A run on all the cases saw the held-back ones too.
     uses = sum(a.kind == "comparison" and a.about.part != "iteration" for a in history(experiment))
     if confirm:
@@ -214,7 +222,7 @@ def choose_part(setup: Setup, *, confirm: bool) -> Part:
         f"Unconfirmed: these are the {len(rest):,} iteration cases. Confirm the prompt that you choose "
         f"on the {len(held):,} held back, so far used {count(uses, 'time')}."
     )
-    return Part("iteration", rest, uses, [note])
+    return Part("iteration", rest, uses, [note], unconfirmed=True)
 
 
 @dataclass(frozen=True, repr=False)

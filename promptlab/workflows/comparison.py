@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from math import inf
+from typing import Any, Literal, get_args
 
+import numpy as np
 import pandas as pd
 
-from promptlab.cases.cells import Frame
+from promptlab.cases.cells import Frame, as_text
 from promptlab.cases.comparisons import ROWS_FORMAT
 from promptlab.errors import check_known
 from promptlab.files import StrPath
+from promptlab.graders.measures import amount_text
 from promptlab.redaction import redact_data
 from promptlab.report.page import (
     Badge,
@@ -27,7 +30,7 @@ from promptlab.report.page import (
     percent,
     span,
 )  # fmt: skip
-from promptlab.report.plain import csv_text
+from promptlab.report.plain import JUnitCase, csv_text, junit_text
 from promptlab.report.result import CARDS_IN_BRIEF, drawing, written
 from promptlab.run.record import judgments_from
 from promptlab.run.store import Saved
@@ -37,10 +40,12 @@ from promptlab.suggest.diff import word_diff
 from promptlab.workflows.audit import Audit
 from promptlab.workflows.browsing import EXPLORATORY, Browser, Slices
 from promptlab.workflows.pair import Pair, answer_hash
+from promptlab.workflows.sides import Side, draw_tradeoff, per_case
 
 Requirement = Literal["better", "no-worse"]
+REQUIREMENTS = get_args(Requirement)
 
-_SETTINGS = ("candidate", "baseline", "candidates", "n_resamples", "seed")
+_SETTINGS = ("candidate", "baseline", "candidates", "n_resamples", "seed", "require")
 _AUTOMATIC_SLICES = 12
 _HOW_TO_READ = (
     "Preference is the candidate's share of wins, with a tie as half a win, so 50% is no difference. A "
@@ -52,6 +57,9 @@ _HOW_TO_READ = (
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Pair):
     """A candidate against a baseline. Of several, it is the leader's; ``result[name]`` is another's."""
+
+    require: Requirement = "better"
+    """What the run was asked to show, and so what its JUnit file tests."""
 
     @classmethod
     def opened(cls, saved: Saved, **more: Any) -> "Comparison":
@@ -77,14 +85,21 @@ class Comparison(Pair):
         return {name: self if name == self.candidate else replace(self, candidate=name) for name in names}
 
     def leader(self) -> "Comparison":
-        """The candidate that is most fit to ship."""
+        """The candidate that is most fit to ship. For "no-worse", that is the cheapest that is safe."""
 
-        def standing(result: Comparison) -> tuple[int, bool, float]:
-            preferences = pd.Series([finding.final.value for finding in result.findings.values()])
-            unsafe = not all(finding.safe for finding in result.findings.values())
-            return RANKING.index(result.decision), unsafe, -preferences.fillna(0).mean()
+        def standing(result: Comparison) -> tuple[bool, float, int, float]:
+            safe = all(finding.safe for finding in result.findings.values())
+            cost = result.sides[result.candidate].cost if safe and self.require == "no-worse" else inf
+            preference = result.summary["preference"].mean()
+            return (
+                not safe,
+                np.nan_to_num(cost, nan=inf),
+                RANKING.index(result.decision),
+                -np.nan_to_num(preference),
+            )
 
-        return min(self.by_candidate.values(), key=standing)
+        candidates = list(self.by_candidate.values())
+        return min(candidates, key=standing) if len(candidates) > 1 else self
 
     def with_labels(self, labels: Frame | None) -> "Comparison":
         """The same run under other labels. If they say something new, it is decided again."""
@@ -111,6 +126,11 @@ class Comparison(Pair):
         """The cases that the candidate lost, or has no answer or grade on, with the texts."""
         return self.browser.table(self.browser.select())
 
+    @property
+    def still_failing(self) -> pd.DataFrame:
+        """The cases that the candidate fails on a pass-or-fail dimension, whatever the baseline did."""
+        return self.browser.table(self.browser.select(outcome="failing"))
+
     def slices(self, column: str) -> Slices:
         """The same statistics for each value of a case column. They are exploratory."""
         return self.browser.slices(column)
@@ -121,12 +141,30 @@ class Comparison(Pair):
         findings = [finding for each in self.by_candidate.values() for finding in each.findings.values()]
         return bool(self.about.spend) and any(finding.tally.too_many_missing for finding in findings)
 
-    def exit_code(self, require: Requirement = "better") -> int:
+    def exit_code(self, require: Requirement | None = None) -> int:
         """0 if the requirement is met, 2 if not, and 1 if the run could not tell."""
-        check_known("requirement", require, ("better", "no-worse"))
+        require = require or self.require
+        check_known("requirement", require, REQUIREMENTS)
         if self.calls_failed:
             return 1
         return 0 if self.meets(require) else 2
+
+    def check(self, require: Requirement | None = None) -> None:
+        """Raise an AssertionError, for a test, unless the requirement is met."""
+        __tracebackhide__ = True
+        if self.exit_code(require):
+            raise AssertionError(f'The candidate does not meet "{require or self.require}".\n{self!r}')
+
+    def to_junit(self, path: StrPath | None = None) -> str:
+        """A test that fails exactly when the command does, and one for each dimension."""
+        kind = {0: None, 1: "error", 2: "failure"}[self.exit_code()]
+        cases: list[JUnitCase] = [(self.require, kind, f"{self.decision}: {self.reason}")]
+        for name, finding in self.findings.items():
+            doubt = finding.final.doubt or finding.worst.doubt
+            cases.append(
+                (f"{name} is safe", "failure" if doubt else None, f"{finding.final.verdict}. {doubt}".strip())
+            )
+        return written(junit_text("promptlab compare", cases), path)
 
     def to_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
@@ -140,6 +178,7 @@ class Comparison(Pair):
         if len(self.candidates) > 1:
             result["candidates"] = {name: each.verdicts() for name, each in self.by_candidate.items()}
         if about.spend:
+            result["sides"] = {name: Side.of(self.run, name).to_dict() for name in about.sources}
             result |= {"spend": about.spend, "part": about.part, "held_back_uses": about.held_back_uses}
         return result | {"notes": [*about.notes, *self.matched_labels.notes, *self.audit.warnings]}
 
@@ -167,18 +206,23 @@ class Comparison(Pair):
 
     def blocks(self, *, full: bool) -> list[Block]:
         """The decision first, then the evidence, then the method."""
-        top = [self.banner(), *self.statistics(), *self.remarks()]
+        top = [*self.headline(), *self.statistics(), *self.remarks()]
         if not full:
-            return [*top, *_failures(self, full=False), *self.spent()]
+            return [*top, *_failures(self, full=False), *_still_failing(self, full=False), *self.spent()]
         judge = [Heading("Can the judge be trusted?"), *self.audit.biases(), *self.audit.agreement(full=True)]
         return [
             *top,
             *_change(self),
             *_failures(self, full=True),
+            *_still_failing(self, full=True),
             *_hidden_regressions(self),
             *judge,
             *_method(self),
         ]
+
+    def headline(self) -> list[Block]:
+        """The decision, and what each side costs."""
+        return [self.banner(), *per_case(list(self.sides.values()))]
 
     def banner(self) -> Banner:
         if len(self.candidates) > 1:
@@ -189,25 +233,8 @@ class Comparison(Pair):
         return Banner(Badge(self.decision), self.reason)
 
     def statistics(self) -> list[Block]:
-        """The table and the plots."""
-        lines = pd.DataFrame(
-            [
-                (label, e.value, e.low, e.high, self.methods[name].margin, e.verdict)
-                for name, label, e in _lines(self)
-            ],
-            columns=["name", "preference", "ci_low", "ci_high", "margin", "verdict"],
-        )
-        plots = [
-            drawing(
-                lambda plots, ax: plots.intervals(lines, ax), len(lines), "Preference with its 95% interval"
-            ),
-            drawing(
-                lambda plots, ax: plots.outcome_bars(self.summary, ax),
-                len(self.summary),
-                "Wins, ties and losses",
-            ),
-        ]
-        return [_table(self), Plots(plots), Text(_HOW_TO_READ, "quiet"), *_all_candidates(self)]
+        """The tables and the plots."""
+        return [*_preferences(self), *_measures(self), *_all_candidates(self), *_tradeoff(self)]
 
     def remarks(self) -> list[Block]:
         """What a reader must know beside the verdicts."""
@@ -232,9 +259,55 @@ class Comparison(Pair):
         ]
 
 
+def _preferences(result: Comparison) -> list[Block]:
+    summary = result.summary[~result.summary["dimension"].isin(result.measures)]
+    if summary.empty:
+        return []
+    lines = pd.DataFrame(
+        [
+            (label, e.value, e.low, e.high, result.methods[name].margin, e.verdict)
+            for name, label, e in _lines(result)
+        ],
+        columns=["name", "preference", "ci_low", "ci_high", "margin", "verdict"],
+    )
+    plots = [
+        drawing(lambda plots, ax: plots.intervals(lines, ax), len(lines), "Preference with its 95% interval"),
+        drawing(lambda plots, ax: plots.outcome_bars(summary, ax), len(summary), "Wins, ties and losses"),
+    ]
+    return [_table(result), Plots(plots), Text(_HOW_TO_READ, "quiet")]
+
+
+def _measures(result: Comparison) -> list[Block]:
+    rows: list[list[str | Badge]] = []
+    for row in result.summary[result.summary["dimension"].isin(result.measures)].to_dict("records"):
+        old, new = (
+            amount_text(result.measures[row["dimension"]], row[f"{side}_value"])
+            for side in ("baseline", "candidate")
+        )
+        ratio = f"{row['ratio']:.2f} ({row['ci_low']:.2f}–{row['ci_high']:.2f})" if row["n"] else "–"
+        rows.append(
+            [row["dimension"], Badge(row["verdict"]), "yes" if row["safe"] else "no", f"{old} → {new}", ratio]
+        )
+    return [Table(["Measure", "Verdict", "Safe", "Per case", "Ratio (95% interval)"], rows)] if rows else []
+
+
+def _tradeoff(result: Comparison) -> list[Block]:
+    """Quality against cost, where the sides run on different models."""
+    points = [(result.sides[result.baseline], Estimate(0.5, 0.5, 0.5), True)]
+    for name, each in result.by_candidate.items():
+        if each.weakest:
+            points.append((each.sides[name], each.weakest, all(f.safe for f in each.findings.values())))
+    sides = [side for side, _, _ in points]
+    if len({side.model for side in sides}) < 2 or not sum(side.cost for side in sides) > 0:
+        return []
+    return [Plots([drawing(lambda plots, ax: draw_tradeoff(plots, ax, points), 6, "Quality against cost")])]
+
+
 def _lines(result: Comparison) -> Iterator[tuple[str, str, Estimate]]:
     """Each line of the table: its dimension, its label and its estimate."""
     for name, finding in result.findings.items():
+        if name in result.measures:
+            continue
         if finding.by_labels:
             yield name, f"{name} (judge)", finding.raw
         yield name, f"{name} (corrected)" if finding.by_labels else name, finding.final
@@ -267,23 +340,36 @@ def _all_candidates(result: Comparison) -> list[Block]:
     if len(result.candidates) < 2:
         return []
     field = result.by_candidate
+    rows: list[list[str | Badge]] = []
+    for number, (name, each) in enumerate(field.items(), 1):
+        cells = [
+            f"{f.final.value:.2f} times" if dimension in each.measures else percent(f.final.value)
+            for dimension, f in each.findings.items()
+        ]
+        safe = "yes" if all(finding.safe for finding in each.findings.values()) else "no"
+        rows.append(
+            [
+                f"{number}. {name}",
+                Badge(each.decision),
+                safe,
+                amount_text("cost", each.sides[name].cost),
+                *cells,
+            ]
+        )
+    blocks: list[Block] = [
+        Heading("All candidates"),
+        Table(["Candidate", "Decision", "Safe", "Cost per case", *result.findings], rows),
+    ]
     every = pd.concat(
         [each.summary.assign(candidate=name) for name, each in field.items()], ignore_index=True
     )
+    every = every[~every["dimension"].isin(result.measures)]
     heat = drawing(
         lambda plots, ax: plots.heat_map(every, "candidate", ax),
         len(field),
         "Preference by candidate and dimension",
     )
-    rows: list[list[str | Badge]] = []
-    for name, each in field.items():
-        verdicts = [f"{percent(f.final.value)} {f.final.verdict.lower()}" for f in each.findings.values()]
-        rows.append([name, Badge(each.decision), *verdicts])
-    return [
-        Heading("All candidates"),
-        Table(["Candidate", "Decision", *result.findings], rows),
-        Plots([heat]),
-    ]
+    return [*blocks, Plots([heat])] if len(every) else blocks
 
 
 def _notes_on(result: Comparison, name: str) -> Iterator[str]:
@@ -298,14 +384,20 @@ def _notes_on(result: Comparison, name: str) -> Iterator[str]:
     if finding.metric.sampling == "stopped":
         used = count(finding.tally.counts.n, "case")
         yield f"Settled after {used}; the interval allows for stopping early."
-    if name not in result.side_by_side and finding.tally.cases.losses and not finding.metric.required:
+    alone = name not in result.side_by_side and name not in result.measures
+    if alone and finding.tally.cases.losses and not finding.metric.required:
         yield f"The candidate newly fails {count(finding.tally.cases.losses, 'case')}."
 
 
 def _change(result: Comparison) -> list[Block]:
     old, new = (result.about.prompts.get(side) for side in (result.baseline, result.candidate))
     intent = [Text(f"Intent: {result.about.intent}")] if result.about.intent else []
-    diff = [Diff(word_diff(old, new))] if old is not None and new is not None else []
+    diff: list[Block] = (
+        [Diff(word_diff(old, new))] if old is not None and new is not None and old != new else []
+    )
+    models = [as_text(result.about.models.get(side)) for side in (result.baseline, result.candidate)]
+    if all(models) and len(set(models)) > 1:
+        diff.append(Diff(word_diff(*models)))
     return [Heading("The change"), *intent, *diff] if intent or diff else []
 
 
@@ -325,6 +417,17 @@ def _failures(result: Comparison, *, full: bool) -> list[Block]:
         *blocks,
         Cards(result.browser.cards(rows, None if full else CARDS_IN_BRIEF), total, searchable=full),
     ]
+
+
+def _still_failing(result: Comparison, *, full: bool) -> list[Block]:
+    rows = result.browser.select(outcome="failing")
+    rows = rows[rows["outcome"] != "loss"]
+    if rows.empty:
+        return []
+    told = f"Both sides fail a dimension on {count(rows['id'].nunique(), 'case')}"
+    if not full:
+        return [Text(f"{told}. The report lists them, as does `still_failing`.", "quiet")]
+    return [Heading(told), Cards(result.browser.cards(rows), searchable=True)]
 
 
 def _hidden_regressions(result: Comparison) -> list[Block]:

@@ -18,9 +18,10 @@ from promptlab.stats.calibration import LengthBias, length_bias
 from promptlab.stats.decision import Decision, decide
 from promptlab.stats.intervals import N_RESAMPLES
 from promptlab.stats.outcomes import case_outcomes, scores_between
-from promptlab.stats.ratio import Ratio
-from promptlab.stats.verdicts import Finding, Preference, find
+from promptlab.stats.ratio import Ratio, amounts
+from promptlab.stats.verdicts import Estimate, Finding, Preference, find
 from promptlab.workflows.labels import MatchedLabels, label_column, match_labels, tied_to_answers
+from promptlab.workflows.sides import Side
 
 _WORDIER = 0.10
 _ABOUT_LENGTH = re.compile(
@@ -201,12 +202,35 @@ class Pair(Result):
     @cached_property
     def summary(self) -> Frame:
         """One row for each dimension: counts, rates, interval and verdict."""
-        return Frame([summary_row(name, self.by_dimension[name], f) for name, f in self.findings.items()])
+        return Frame([self._row(name) for name in self.findings])
+
+    def _row(self, name: str) -> dict[str, Any]:
+        finding = self.findings[name]
+        row = summary_row(name, self.by_dimension[name], finding)
+        if name not in self.measures:
+            return row
+        old, new = (side.mean() if len(side) else np.nan for side in amounts(self.by_dimension[name]))
+        ratio = finding.raw.value if finding.tally.counts.n else np.nan
+        return row | {"preference": np.nan, "baseline_value": old, "candidate_value": new, "ratio": ratio}
+
+    @cached_property
+    def sides(self) -> dict[str, Side]:
+        """The baseline's and the candidate's model, cost and time."""
+        return {name: Side.of(self.run, name) for name in (self.baseline, self.candidate)}
+
+    @property
+    def weakest(self) -> Estimate | None:
+        """The lowest preference on any dimension but the measures."""
+        qualities = [
+            f.final for name, f in self.findings.items() if name not in self.measures and f.tally.counts.n
+        ]
+        return min(qualities, key=lambda estimate: estimate.value, default=None)
 
     def verdicts(self) -> dict[str, Any]:
         """The decision and each dimension's figures, as JSON holds them."""
-        rows = {row["dimension"]: row for row in self.summary.to_dict("records")}
-        by_dimension = {name: _dimension_json(rows[name], finding) for name, finding in self.findings.items()}
+        by_dimension = {
+            name: _dimension_json(self._row(name), finding) for name, finding in self.findings.items()
+        }
         return {"decision": self.decision, "reason": self.reason, "by_dimension": by_dimension}
 
 
@@ -234,7 +258,7 @@ def summary_row(dimension: str, outcomes: pd.DataFrame, finding: Finding) -> dic
         "ci_high": raw.high,
         "margin": finding.metric.margin,
         "verdict": raw.verdict,
-        "confirmed": raw.confirmed,
+        "confirmed": bool(raw.confirmed),
         "safe": finding.safe,
         "flip_rate": finding.tally.flip_rate,
         "baseline_pass_rate": outcomes["baseline_pass"].mean(),
@@ -252,7 +276,7 @@ def _dimension_json(row: dict[Any, Any], finding: Finding) -> dict[str, Any]:
         key: value for key, value in row.items() if not key.startswith(("dimension", "ci_", "corrected_"))
     }
     entry = {key: number(value) if isinstance(value, float) else value for key, value in shown.items()}
-    entry["candidate_ci95"] = [finding.raw.low, finding.raw.high]
+    entry["ratio_ci95" if "ratio" in row else "candidate_ci95"] = [finding.raw.low, finding.raw.high]
     if finding.calibration and (corrected := finding.corrected):
         entry["calibration"] = {
             "preference": corrected.value,

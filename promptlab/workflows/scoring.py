@@ -1,0 +1,276 @@
+"""One prompt alone: its pass rates, and the cases that it still gets wrong."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from promptlab.cases.cells import Frame, as_text
+from promptlab.cases.loading import input_text
+from promptlab.errors import PromptlabError
+from promptlab.files import StrPath
+from promptlab.graders.base import Answered
+from promptlab.graders.measures import amount_text
+from promptlab.inputs.experiment import ExperimentLike, as_experiment
+from promptlab.models.loop import Monitor
+from promptlab.report.page import (
+    Badge,
+    Banner,
+    Block,
+    Card,
+    Cards,
+    Facts,
+    Heading,
+    Table,
+    Text,
+    count,
+    percent,
+    span,
+)
+from promptlab.report.plain import csv_text
+from promptlab.report.result import CARDS_IN_BRIEF, number, written
+from promptlab.run.engine import Engine, Task
+from promptlab.run.plan import Plan, dry_run
+from promptlab.run.result import Result
+from promptlab.run.rubric import Rubric
+from promptlab.stats.drift import Check, dimension_check, worst
+from promptlab.stats.intervals import ALPHA
+from promptlab.stats.ratio import mean_interval
+from promptlab.stats.verdicts import PassRate, too_many_missing
+from promptlab.workflows.comparing import Part, choose_part
+from promptlab.workflows.sides import Side, per_case
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scoring(Result):
+    candidate: str
+
+    @property
+    def title(self) -> str:  # type: ignore[override]
+        return f"Prompt scores · {self.about.experiment}"
+
+    @cached_property
+    def _marks(self) -> dict[str, pd.DataFrame]:
+        scores = self.run.marks
+        return {
+            str(name): rows
+            for name, rows in scores[scores["measure"].isna()].groupby("dimension", sort=False)
+        }
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        checks = []
+        for name, rows in self._marks.items():
+            first = rows.iloc[0]
+            floor = None if pd.isna(first["min_pass_rate"]) else first["min_pass_rate"]
+            checks.append(
+                dimension_check(name, rows, pd.Series(dtype=float), required=first["required"], floor=floor)
+            )
+        return checks
+
+    @property
+    def calls_failed(self) -> bool:
+        ungraded = [rows["value"].isna() for rows in self._marks.values()]
+        return any(too_many_missing(flags.sum(), (~flags).sum()) for flags in ungraded)
+
+    @property
+    def decision(self) -> str:
+        """PASS, BLOCK or COULD_NOT_EVALUATE."""
+        return worst(self.checks) if self.checks else "PASS"
+
+    @property
+    def reason(self) -> str:
+        if self.calls_failed:
+            return self.outage
+        if missed := [check.reason for check in self.checks if check.outcome != "PASS"]:
+            return " ".join(missed)
+        scores = self.run.scores
+        limited = (scores["required"] | scores["min_pass_rate"].notna()).any()
+        met = "Every floor and requirement is met." if limited else "No floor or requirement is set."
+        failing, cases = self.failures["id"].nunique(), count(scores["id"].nunique(), "case")
+        told = f"It fails a dimension on {failing:,} of {cases}. {met}"
+        return f"{told} It is not confirmed on held-back cases." if self.about.unconfirmed else told
+
+    @property
+    def exit_code(self) -> int:
+        if self.calls_failed:
+            return 1
+        return 0 if self.decision == "PASS" and not self.about.unconfirmed else 2
+
+    def check(self) -> None:
+        """Raise an AssertionError, for a test, unless the command would exit 0."""
+        __tracebackhide__ = True
+        if self.exit_code:
+            raise AssertionError(repr(self))
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """One row for each pass-or-fail dimension. Related cases count once in ``n``."""
+        rows = []
+        for check in self.checks:
+            marks = self._marks[check.name]
+            rate, graded = PassRate().estimate(marks), marks.dropna(subset="value")
+            missing = marks["id"].nunique() - graded["id"].nunique()
+            rows.append(
+                (
+                    check.name,
+                    graded["unit"].nunique(),
+                    missing,
+                    rate.value,
+                    rate.low,
+                    rate.high,
+                    check.outcome,
+                )
+            )
+        return Frame(
+            rows, columns=["dimension", "n", "n_missing", "pass_rate", "ci_low", "ci_high", "outcome"]
+        )
+
+    @cached_property
+    def _means(self) -> dict[str, tuple[str, float, float, float]]:
+        """For each measure: what it measures, its mean and the interval of that."""
+        found = {}
+        for (name, measure), rows in self.run.scores.groupby(["dimension", "measure"], sort=False):
+            amounts = rows.groupby("unit")["amount"].mean().dropna()
+            bounds = mean_interval(amounts.to_numpy(), ALPHA) if amounts.sum() else (amounts.mean(),) * 2
+            found[str(name)] = (str(measure), amounts.mean(), bounds[0], bounds[1])
+        return found
+
+    @cached_property
+    def failures(self) -> pd.DataFrame:
+        """Each answer that fails a dimension or has no grade on it, with the texts."""
+        assert self.cases is not None and self.outputs is not None
+        scores = self.run.marks
+        rows = scores[scores["measure"].isna() & (scores["value"] != 1)].sort_values(
+            "value", na_position="first", kind="stable"
+        )
+        rows = rows.assign(reason=rows["error"].astype(object).fillna(rows["reason"]))
+        answers = self.outputs[["id", "repeat", "text"]].rename(columns={"text": "answer"})
+        asked = self.cases.filter(["id", "input", "reference"]).assign(
+            input=self.cases["input"].map(input_text)
+        )
+        return Frame(rows[["id", "dimension", "repeat", "value", "reason"]].merge(asked).merge(answers))
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``--json`` prints."""
+        by_dimension = {
+            row["dimension"]: {key: row[key] for key in ("n", "n_missing", "outcome")}
+            | {"pass_rate": number(row["pass_rate"]), "ci95": [row["ci_low"], row["ci_high"]]}
+            for row in self.summary.to_dict("records")
+        }
+        for name, (_, mean, low, high) in self._means.items():
+            by_dimension[name] = {"value": number(mean), "ci95": [number(low), number(high)]}
+        failures = self.failures[["id", "dimension", "reason"]].astype(object)
+        return {
+            "decision": self.decision,
+            "reason": self.reason,
+            "by_dimension": by_dimension,
+            "failures": failures.where(failures.notna(), None).to_dict("records"),
+            "sides": {self.candidate: Side.of(self.run, self.candidate).to_dict()},
+            "spend": self.about.spend,
+            "notes": self.about.notes,
+        }
+
+    def to_csv(self, path: StrPath | None = None) -> str:
+        """The failures, for a spreadsheet."""
+        return written(csv_text(self.failures), path)
+
+    def blocks(self, *, full: bool) -> list[Block]:
+        rows: list[list[str | Badge]] = []
+        for row, check in zip(self.summary.to_dict("records"), self.checks, strict=True):
+            limit: str | Badge = "–" if check.threshold == "no drop" else Badge(check.outcome)
+            rows.append(
+                [
+                    check.name,
+                    percent(row["pass_rate"], 1),
+                    span(row["ci_low"], row["ci_high"]),
+                    f"{row['n']:,}",
+                    limit,
+                ]
+            )
+        means = []
+        for name, (measure, *figures) in self._means.items():
+            mean, low, high = (amount_text(measure, figure) for figure in figures)
+            means.append((name, f"{mean} a case ({low} to {high})"))
+        blocks = [Banner(Badge(self.decision), self.reason), *per_case([Side.of(self.run, self.candidate)])]
+        if rows:
+            blocks.append(Table(["Dimension", "Pass rate", "95% interval", "Cases", "Its limit"], rows))
+        blocks += [Facts(means), *(Text(note, "warning") for note in self.about.notes)]
+        if total := self.failures["id"].nunique():
+            cards = self._cards(None if full else CARDS_IN_BRIEF)
+            blocks += [
+                Heading(f"What it gets wrong: {count(total, 'case')}"),
+                Cards(cards, total, searchable=full),
+            ]
+        return [*blocks, Heading("Method"), Facts(self.facts())] if full else [*blocks, *self.spent()]
+
+    def _cards(self, limit: int | None) -> list[Card]:
+        by_case: dict[str, list[dict[Any, Any]]] = {}
+        for row in self.failures.to_dict("records"):
+            by_case.setdefault(row["id"], []).append(row)
+        cards = []
+        for case, rows in list(by_case.items())[:limit]:
+            given = [
+                (key.capitalize(), text)
+                for key in ("input", "reference")
+                if (text := as_text(rows[0].get(key)))
+            ]
+            tags = [
+                (Badge("missing" if pd.isna(row["value"]) else "fails"), row["dimension"]) for row in rows
+            ]
+            answers = [("Answer", row["answer"]) for row in rows if isinstance(row["answer"], str)]
+            reasons = [(row["dimension"], as_text(row["reason"])) for row in rows]
+            # With repeats, the same answer and reason can come several times.
+            once = dict.fromkeys
+            cards.append(Card(case, list(once(tags)), given, list(once(answers)), list(once(reasons))))
+        return cards
+
+
+def plan_score(
+    experiment: ExperimentLike, candidate: str | None = None, *, confirm: bool = False, refresh: bool = False
+) -> Plan:
+    """The calls, tokens and price of ``score``. No call is made."""
+    rubric, engine, part = _prepared(experiment, candidate, confirm=confirm)
+    return dry_run(rubric.setup, engine, part.notes, refresh=refresh)
+
+
+def score(
+    experiment: ExperimentLike,
+    candidate: str | None = None,
+    *,
+    confirm: bool = False,
+    refresh: bool = False,
+    dask: Any = None,
+    progress: bool | Monitor = True,
+) -> Scoring:
+    """Grade the candidate alone, with no baseline."""
+    rubric, engine, part = _prepared(experiment, candidate, confirm=confirm)
+    setup = rubric.setup
+    setup.call(engine.run, setup.models(engine), progress, dask, refresh=refresh)
+    dimensions = [task.grader.dimension for task in engine.tasks if not isinstance(task.grader, Answered)]
+    return Scoring(setup.record(engine, dimensions, **part.about()), engine.variants[0].name)
+
+
+def _prepared(
+    experiment: ExperimentLike, candidate: str | None, *, confirm: bool
+) -> tuple[Rubric, Engine, Part]:
+    experiment = as_experiment(experiment)
+    rubric, name = Rubric(experiment), experiment.contender(candidate)
+    part = choose_part(rubric.setup, confirm=confirm)
+    # A suggested quality can as well be passed or failed. One that the user called pairwise cannot.
+    paired = [d.id for d in experiment.dimensions if d.grader == "pairwise"]
+    dimensions = [dimension for dimension in rubric.dimensions if dimension.id not in paired]
+    if not dimensions:
+        raise PromptlabError(
+            f"{experiment.name}: no dimension can grade one answer alone. "
+            "Add a `rule`, or use `grader: judge`."
+        )
+    if paired:
+        part.notes.append(f"Not applied, since they need two sides to compare: {', '.join(paired)}.")
+    graders = [
+        *(rubric.grader(dimension, name, alone=True) for dimension in dimensions),
+        Answered(dimensions),
+    ]
+    tasks = [Task([rubric.setup.variants[name]], grader) for grader in graders]
+    return rubric, Engine(part.cases, tasks, range(experiment.repeats)), part
