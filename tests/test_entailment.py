@@ -218,3 +218,21 @@ def test_a_missing_model_gives_the_remedy(tmp_path, monkeypatch):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "PromptlabError: Could not load" in result.stderr
     assert "HF_HOME" in result.stderr
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("question", "fact", "right"),
+    [
+        ("Can I send back an opened gas canister?", "Gas canisters cannot be returned.", "No"),
+        ("Thanks. Do I pay for return postage?", "Return postage is free with the prepaid label.", "No"),
+        ("Is the museum open on Monday?", "The museum is closed on Mondays.", "No"),
+        ("Is parking free?", "You do not have to pay for parking.", "Yes"),
+        ("Do you take PayPal?", "Yes, we accept PayPal.", "Yes"),
+    ],
+)
+def test_the_wrong_yes_or_no_fails_even_beside_the_right_fact(question, fact, right):
+    for word in ("Yes", "No"):
+        answer = f"{word}. {fact.removeprefix('Yes, ')}"
+        for check in (equivalence(question, [fact], answer), faithfulness(question, fact, answer)):
+            assert (check.score(nli.classify(check.pairs)).value >= PASS) == (word == right), answer

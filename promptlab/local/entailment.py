@@ -17,6 +17,7 @@ from promptlab.local.prose import (
     PHRASE,
     REFUSAL,
     TURN,
+    as_statement,
     claims_in,
     initials_in,
     is_english,
@@ -25,6 +26,7 @@ from promptlab.local.prose import (
     names_in,
     normalised,
     numbers_in,
+    polarity,
     question_end,
     sentences_in,
     share_of,
@@ -41,6 +43,7 @@ PASS = 0.8
 # Both apply to references that are a short phrase. `benchmarks/local_scorer.py --fit` reproduces them.
 OVERLAP = 0.65  # The share of its key words that counts as stating it, unless the model objects.
 PARAPHRASE = 0.95  # The entailment that it takes when no key word is shared.
+_CLEARLY = 0.75
 
 _Pair = tuple[str, str]
 _Probabilities = tuple[float, float, float]
@@ -64,11 +67,11 @@ class Check:
     """The (premise, hypothesis) pairs to classify, and the way from their probabilities to a score."""
 
     pairs: list[_Pair]
-    _decide: Callable[[_Results], Score]
+    decide: Callable[[_Results], Score]
 
     def score(self, probabilities: Sequence[_Probabilities]) -> Score:
         """Takes (entailment, neutral, contradiction) for each of `pairs`, in order."""
-        return self._decide(dict(zip(self.pairs, probabilities, strict=True)))
+        return self.decide(dict(zip(self.pairs, probabilities, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ def equivalence(question: str, references: Sequence[str], answer: str) -> Check:
     ]
     if declined:
         return _check(options, "The answer declines, and {} the reference: {}", ceiling=0.0)
-    return _check(options, "The answer {} the reference: {}")
+    return _with_polarity(_check(options, "The answer {} the reference: {}"), question, english, sentences[0])
 
 
 def faithfulness(question: str, context: str, answer: str) -> Check:
@@ -138,7 +141,29 @@ def faithfulness(question: str, context: str, answer: str) -> Check:
     # The context rarely holds the halves of a compound sentence side by side.
     claims = [part for claim in claims for part in re.split(r"; |, (?:and|but) (?=\S+ \S+ \S)", claim)]
     grounded = [_ground(question_end(question), claim, sentences) for claim in claims]
-    return _check([grounded], "The context {} this claim: {}", "The context supports every claim.")
+    check = _check([grounded], "The context {} this claim: {}", "The context supports every claim.")
+    closest = _closest(keys_in(question), sentences, set())[-1]
+    return _with_polarity(check, question, [closest], sentences_in(answer)[0])
+
+
+def _with_polarity(check: Check, question: str, sources: Sequence[str], opening: str) -> Check:
+    """A yes where every source says no is wrong, even if it goes on to quote them. So is the reverse."""
+    statement, said = as_statement((sentences_in(question) or [""])[-1]), polarity(opening)
+    if statement is None or said is None:
+        return check
+
+    def opposes(source: str, results: _Results) -> bool:
+        if polarity(source) is not None:
+            return polarity(source) != said
+        entailed, _, contradicted = results[source, statement]
+        return (contradicted if said else entailed) > _CLEARLY
+
+    def decide(results: _Results) -> Score:
+        if all(opposes(source, results) for source in sources):
+            return Score(0.0, f'The answer says {"yes" if said else "no"}, against this: "{sources[0]}"')
+        return check.decide(results)
+
+    return Check(list(dict.fromkeys([*check.pairs, *((source, statement) for source in sources)])), decide)
 
 
 def _settled(value: float, reason: str) -> Check:

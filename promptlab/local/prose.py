@@ -38,6 +38,10 @@ _COMPOUND = re.compile(rf"\b({_TENS})[- ]({_UNITS})\b")
 MONTH = re.compile(r"\b(Jan|Feb|March|April|May|June|July|Aug|Sept|Oct|Nov|Dec)")
 NEGATION = re.compile(r"\b(not|no(?!\.? ?\d)|never|neither|nor|cannot|false|untrue|wrong|myth)\b|n't\b", re.I)
 _POLARITY = re.compile(r"(yes|no)(?:[,.!;:]| [-–—]|$) *", re.I)
+_YES_OR_NO = re.compile(
+    r"(can|could|may|must|will|would|should|is|are|am|was|were|do|does|did) (\S+) (.+)\?", re.I
+)
+_PRONOUNS = _vocabulary("i you we he she it they there")
 HEDGE = re.compile(r"\b(either|whether|maybe|perhaps)\b", re.I)
 TURN = re.compile(r"(actually|in fact|in reality|the (real|correct) answer)\b|no,", re.I)
 REFUSAL = re.compile(
@@ -125,6 +129,24 @@ def unprefixed(claim: str) -> str:
     """The claim without its "Yes," or "No,", which means nothing away from the question."""
     opening = _POLARITY.match(claim)
     return (claim[opening.end() :] if opening else "") or claim
+
+
+def as_statement(question: str) -> str | None:
+    """What a yes would mean, as in "I can return it." for "Can I return it?". None for any other question."""
+    found = _YES_OR_NO.fullmatch(question.strip())
+    if not found or " or " in question:
+        return None
+    verb, subject, rest = found.groups()
+    # Where a longer subject ends is hard to tell, and the model reads the sentence as well without the verb.
+    if verb.lower() in ("do", "does", "did") or subject.lower() not in _PRONOUNS:
+        return f"{subject} {rest}."
+    return f"{subject} {verb.lower()} {rest}."
+
+
+def polarity(text: str) -> bool | None:
+    """Whether it opens with a yes or with a no, if with either."""
+    opening = _POLARITY.match(text.strip())
+    return opening[1].lower() == "yes" if opening else None
 
 
 def is_phrase(text: str) -> bool:
