@@ -1,23 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/installed
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c requirements.lock -e
 
 .PHONY: install demo test lab lint lock
 
-install: $(INSTALLED)
+install: .venv/installed
 
 # pip fetches torch, since it honours a configured source of the small CPU build. uv is quicker for the rest.
-$(INSTALLED): pyproject.toml requirements.lock
+.venv/runs-the-demo: pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "promptlab needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps -c requirements.lock uv torch
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c requirements.lock -e '.[local,lab,dask,parquet,dev]'
+	$(INSTALL) '.[local]'
 	$(BIN)/python -m compileall -q promptlab
 	touch $@
 
+.venv/installed: .venv/runs-the-demo
+	$(INSTALL) '.[local,lab,dask,parquet,dev]'
+	touch $@
+
 # Exit 2 is a verdict other than BETTER, which is no failure of the demo.
-demo: install
-	$(BIN)/promptlab compare data/support/experiment.yaml --html data/support/experiment-report.html || [ $$? -eq 2 ]
+demo: .venv/runs-the-demo
+	@printf '\nThe edit: the answers are wordy, so the new prompt asks for one short sentence.\n\n'
+	@$(BIN)/promptlab compare data/support/experiment.yaml --html data/support/experiment-report.html || [ $$? -eq 2 ]
+	@printf '\nThe fix: go on quoting the policy, and drop only the sign-off.\n\n'
+	@$(BIN)/promptlab compare data/support/fix.yaml --html data/support/fix-report.html || [ $$? -eq 2 ]
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -34,7 +34,7 @@ def test_notebooks_and_examples_run_from_top_to_bottom(tmp_path, monkeypatch):
     support = tmp_path / "data/support"
     (support / "cases.csv").write_text("".join((support / "cases.csv").read_text().splitlines(True)[:11]))
     for file in support.glob("*.yaml"):
-        file.write_text(file.read_text().replace("max_tokens: 64", "max_tokens: 12"))
+        file.write_text(file.read_text().replace("max_tokens: 96", "max_tokens: 12"))
     monkeypatch.chdir(tmp_path)
 
     assert sorted(path.stem for path in (tmp_path / "notebooks").iterdir()) == list(EXPECTED)

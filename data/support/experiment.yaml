@@ -6,4 +6,4 @@ intent: Shorter answers that stay correct and kind.
 
 # The keyless local models grade length, completeness and faithfulness. Change this one line to a
 # hosted model, such as {name: openai/gpt-4o-2024-08-06}, and tone and relevance are graded too.
-model: {name: local, max_tokens: 64}
+model: {name: local, max_tokens: 96}

@@ -3,7 +3,7 @@ cases: cases.csv
 baseline: {file: prompts/v1.md}
 candidate: {file: prompts/draft.md}
 intent: Shorter answers that stay correct and kind.
-model: {name: local, max_tokens: 64}
+model: {name: local, max_tokens: 96}
 held_back: true
 dimensions:
   - {id: conciseness, description: At most 20 words., grader: rule, rule: {max_words: 20}}

@@ -66,7 +66,8 @@ _COURTESY = re.compile(
     r"|(thanks|thank you|have a \w+ day|(please |just )?(feel free|let (me|us) know|(do not|don't) hesitate)"
     r"|((i|we)('m|'re|'d| am| are| would)? )?(be |so |\w+ly |very )?(sorry|apologi[sz]e|happy to|glad"
     r"|here to help|appreciate|hope|(understand|know)(?=\W*$| (you|your|how)\b|.*(frustrat|disappoint))))\b"
-    r"|if you (have|need) (any|more|further|other)|just (ask|reach out)|here('s| is| are) .*:$",
+    r"|if you (have|need) (any|more|further|other)|just (ask|reach out)|here('s| is| are) .*:$"
+    r"|(our |the )?(policy|answer|reply):$",
     re.I,
 )
 _SENTENCE_END = re.compile(
