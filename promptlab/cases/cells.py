@@ -1,10 +1,12 @@
 """Column names, cell values and the frame that holds them, whatever format they came in."""
 
+import ast
 import datetime
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +23,25 @@ class Provenance:
     source: str = "the DataFrame"
     unit: str = "row"
     roles: dict[str, str] = field(default_factory=dict)
+    read: tuple[str, ...] = ()
+    """The columns that were read into others."""
+    input_fields: tuple[str, ...] = ()
+    """The fields of an input that is an object."""
+
+
+class Spelled(float):
+    """A number that prints as its file spelled it, such as 19.90."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class Passages(str):
+    """A context as text, which keeps the list that it was joined from for a prompt to loop over."""
+
+    parts: Any
 
 
 class Frame(pd.DataFrame):
@@ -44,6 +65,7 @@ MAX_COLUMNS = 2_000
 MAX_DEPTH = 64
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STRUCTURE = re.compile(r"""\s*[\[{]\s*[\]\[({"'\d-]""")
 
 
 def column_key(name: object) -> str:
@@ -114,7 +136,42 @@ def as_name(value: object) -> str:
     if isinstance(value, str):
         # An accent can be stored in two ways that look the same.
         return unicodedata.normalize("NFC", value.strip())
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else as_text(value)
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() else as_text(float(value))
+    return as_text(value)
+
+
+def texts_of(cell: Any) -> list[str]:
+    """The texts in a list or in a single value, without the blank ones."""
+    texts = map(as_text, cell if isinstance(cell, list) else [cell])
+    return [text for text in texts if text.strip()]
+
+
+def filled(cell: Any) -> bool:
+    return cell.strip() not in ("", "[]") if isinstance(cell, str) else cell not in (None, [])
+
+
+def structured(cell: Any) -> Any:
+    """A cell that spells out a list or an object, as that: a spreadsheet has no other way to keep one."""
+    if isinstance(cell, str) and _STRUCTURE.match(cell):
+        # DataFrame.to_csv writes a list the way Python prints it.
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, PromptlabError):
+                if isinstance(value := parse(cell.strip()), list | dict):
+                    return plain(value, "A cell")
+    return cell
+
+
+def dig(value: Any, path: str) -> Any:
+    """What lies at a dotted path, such as "choices.0.message", or None."""
+    for key in filter(None, path.split(".")):
+        if isinstance(value, dict):
+            value = value.get(key)
+        elif isinstance(value, list) and key.lstrip("-").isdigit() and -len(value) <= int(key) < len(value):
+            value = value[int(key)]
+        else:
+            return None
+    return value
 
 
 def build_frame(columns: Mapping[str, list[Any]], numbers: Iterable[int], source: str, unit: str) -> Frame:

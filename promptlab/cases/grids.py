@@ -208,6 +208,9 @@ def _shown(cell: Any) -> str:
         return as_text(value)
     if cell.number_format.endswith("%"):
         return f"{value * 100:.15g}%"
+    decimals = re.fullmatch(r"[#,0]*\.(0+)", cell.number_format)
+    if decimals and round(value, len(decimals[1])) == value:
+        return f"{value:.{len(decimals[1])}f}"
     # Excel keeps 15 digits; any beyond them are noise from binary arithmetic.
     digits = str(value) if isinstance(value, int) else f"{value:.15g}"
     return digits.zfill(len(cell.number_format)) if set(cell.number_format) == {"0"} else digits

@@ -1,23 +1,38 @@
 """Cases and golden sets, from the user's own files."""
 
-import ast
-import json
-import re
+import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from promptlab import files
-from promptlab.cases.cells import Frame, as_name, as_text, build_frame, column_key, plain
-from promptlab.cases.roles import ROLES, USUAL_NAMES, assign_roles
+from promptlab.cases.cells import (
+    Frame,
+    Passages,
+    as_name,
+    as_text,
+    build_frame,
+    column_key,
+    structured,
+    texts_of,
+)
+from promptlab.cases.chats import as_chat, turn_text
+from promptlab.cases.chats import input_text as input_text
+from promptlab.cases.chats import message_text as message_text
+from promptlab.cases.layouts import Arranged
+from promptlab.cases.promptfoo import Tests
+from promptlab.cases.records import sample_lines, sampled
+from promptlab.cases.roles import ROLES, USUAL_NAMES, assign_roles, named_like
 from promptlab.cases.tables import Source, find_column, place, read_table
+from promptlab.cases.text import read_bytes
 from promptlab.errors import PromptlabError, listing
 
-# promptfoo and LangSmith nest a case's fields. Each becomes a column, named as in their CSV files.
-_NESTED = {"vars": "", "inputs": "input_", "outputs": "output_"}
-_LIST = re.compile(r"""\s*\[\s*[\]{"'\d]""")
+LAST_TURN = "last_turn"
+"""The column that gets the assistant's turn at the end of a chat."""
 
 
 def load_cases(source: Source, columns: Mapping[str, str | None] | None = None) -> Frame:
@@ -38,116 +53,92 @@ def read_cases(
     *,
     answers: Collection[str] = (),
     placed: Collection[str] = (),
+    sample: int | None = None,
+    folder: Path = Path(),
 ) -> Frame:
     """`answers` names the columns that hold answers under test, and `placed` those that a prompt places."""
     columns = columns or {}
-    table = _unnest(read_table(source, [*USUAL_NAMES, *filter(None, columns.values()), *answers, *placed]))
+    table = _read(source, [*USUAL_NAMES, *filter(None, columns.values()), *answers, *placed], sample, folder)
     if table.empty:
         raise PromptlabError(f"{table.provenance.source}: no cases. Add a row for each, with an input.")
-    roles = assign_roles(table, columns, answers, placed)
-    fields: dict[str, list[Any]] = {"input": _inputs(table, roles.get("input"), placed)}
-    fields = {"id": _ids(table, roles, fields["input"], answers), **fields}
+    arranged = Arranged(table, columns.get("input"), placed)
+    table, settled = arranged.table, dict(arranged.roles)
+    spoken_for = {find_column(table, name) for name in [*answers, *placed]}
+    own_reference = any(named_like("reference", name) and any(table[name]) for name in table.columns)
+    if own_reference or settled.get("reference") in spoken_for:
+        settled.pop("reference", None)
+    roles = assign_roles(table, settled | dict(columns), answers, placed)
+    inputs, last_turns = _inputs(table, roles.get("input"), placed)
+    fields: dict[str, list[Any]] = {"id": _ids(table, roles, inputs, answers), "input": inputs}
+    if any(last_turns) and LAST_TURN not in table:
+        # A side's answer cannot also be the reference that it is graded against.
+        sides = [name for name in answers if name in (LAST_TURN, "reference") and name not in table]
+        table[sides[0] if sides else LAST_TURN] = np.array(last_turns, dtype=object)
+        if not sides and "reference" not in {*roles, *columns}:
+            roles["reference"] = LAST_TURN
+            arranged.read.append(LAST_TURN)
     if "reference" in roles or "references" in roles:
         accepted = _references(table, roles)
         fields |= {"reference": [texts[0] if texts else None for texts in accepted], "references": accepted}
     if "context" in roles:
-        fields["context"] = _contexts(table, roles["context"])
+        fields["context"] = list(map(_context, table[roles["context"]]))
     for name in table.columns:
         # A column that has a role's name without the role steps aside, so that it is not read as one.
         if name not in ROLES or roles.get(name) != name:
             fields[f"original_{name}" if name in ROLES else name] = table[name].tolist()
     cases = build_frame(fields, table.index, table.provenance.source, table.provenance.unit)
-    cases.provenance = replace(cases.provenance, roles=roles)
+    cases.provenance = replace(
+        cases.provenance, roles=roles, read=tuple(arranged.read), input_fields=tuple(arranged.input_fields)
+    )
     return cases
 
 
-def input_text(input: object) -> str:
-    """A case's input as text, with chat messages as a transcript."""
-    if not isinstance(input, list) or not _is_chat(input):
-        return as_text(input)
-    return "\n\n".join(f"{message.get('role')}: {message_text(message)}" for message in input)
+def _read(source: Source, expected: list[str], sample: int | None, folder: Path) -> Frame:
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    tests = Tests([path.parent, folder] if path else [folder])
+    suffix = path.suffix.lower() if path else ""
+    table = tests.from_config(path) if path else None
+    if path and sample and suffix in (".jsonl", ".ndjson"):
+        table = sample_lines(read_bytes(path), str(path), sample)
+    if table is None:
+        table = read_table(source, expected, spelled=True)
+    table = tests.expanded(table, sheet=suffix in (".csv", ".xlsx"))
+    return table.iloc[sampled(len(table), sample)] if sample else table
 
 
-def message_text(message: Mapping[str, Any]) -> str:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    shown = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
-    return "\n".join(_texts([*shown, message.get("tool_calls")]))
+def _context(cell: Any) -> str:
+    parts = structured(cell)
+    if not isinstance(parts, list):
+        return "".join(texts_of(cell))
+    # Records that are spelled out in a cell are JSON that is meant as text.
+    as_written = isinstance(cell, str) and not all(isinstance(part, str) for part in parts)
+    context = Passages(cell if as_written else "\n\n".join(texts_of(parts)))
+    context.parts = parts
+    return context
 
 
-def _is_chat(value: list[Any]) -> bool:
-    objects = all(isinstance(item, dict) for item in value)
-    return objects and any("role" in item and "content" in item for item in value)
-
-
-def _unnest(table: Frame) -> Frame:
-    fields = {name: table[name].tolist() for name in table.columns}
-    for name in table.columns:
-        cells, prefix = fields[name], _NESTED.get(column_key(name))
-        if prefix is None or not all(cell is None or isinstance(cell, dict) for cell in cells):
-            continue
-        for key in dict.fromkeys(key for cell in cells for key in cell or ()):
-            values = [(cell or {}).get(key) for cell in cells]
-            if fields.setdefault(prefix + key, values) != values:
-                fields[f"{name}.{key}"] = values
-        if prefix:
-            del fields[name]
-    for name in list(fields):
-        if name.startswith("vars."):
-            fields.setdefault(name.removeprefix("vars."), fields[name])
-    return build_frame(fields, table.index, table.provenance.source, table.provenance.unit)
-
-
-def _listed(cell: Any, where: str) -> Any:
-    """A cell that spells out a list, as that list: a spreadsheet has no other way to keep one."""
-    if isinstance(cell, str) and _LIST.match(cell):
-        # DataFrame.to_csv writes a list the way Python prints it.
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return plain(parse(cell.strip()), where)
-    return cell
-
-
-def _contexts(table: Frame, column: str) -> list[str]:
-    cells = table[column].tolist()
-    # The other names are those of lists of passages. A plain "context" may be JSON that is meant as text.
-    if column_key(column).endswith(("contexts", "retrievalcontext")):
-        cells = [_listed(cell, place(table, index)) for index, cell in zip(table.index, cells, strict=True)]
-    return ["\n\n".join(_texts(cell)) for cell in cells]
-
-
-def _texts(cell: Any) -> list[str]:
-    texts = map(as_text, cell if isinstance(cell, list) else [cell])
-    return [text for text in texts if text.strip()]
-
-
-def _inputs(table: Frame, column: str | None, placed: Collection[str]) -> list[Any]:
+def _inputs(table: Frame, column: str | None, placed: Collection[str]) -> tuple[list[Any], list[str | None]]:
+    """Each input, and the assistant's turn that ended it, which is never sent."""
     if column is None:
-        return [""] * len(table)
+        return [""] * len(table), []
     optional = bool({find_column(table, name) for name in placed} - {column, None})
-    inputs: list[Any] = []
+    inputs, last_turns = [], []
     for index, cell in zip(table.index, table[column], strict=True):
         where = place(table, index)
-        value = _listed(cell, where)
-        if isinstance(value, dict):
-            value = value["messages"] if list(value) == ["messages"] else [value]
-        if isinstance(value, list) and _is_chat(value):
-            inputs.append([_message(message, where) for message in value])
-        elif optional or _texts(cell):
-            inputs.append(as_text(cell))
-        else:
+        value = structured(cell)
+        chat = as_chat(
+            value["messages"] if isinstance(value, dict) and list(value) == ["messages"] else value, where
+        )
+        ending: list[str] = []
+        while chat and chat[-1]["role"] == "assistant":
+            ending.insert(0, turn_text(chat.pop()))
+        if ending and all(message["role"] == "system" for message in chat or []):
+            raise PromptlabError(f"{where}: the chat has no turn to answer. Add one or remove the case.")
+        if not chat and not optional and not texts_of(cell):
             raise PromptlabError(f'{where}: "{column}" is empty. Fill in the input or remove the case.')
-    return inputs
-
-
-def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
-    # Parquet gives every message every field, and providers refuse the null ones.
-    kept = {key: value for key, value in message.items() if value is not None}
-    if "role" not in kept or not {"content", "tool_calls", "function_call"} & set(kept):
-        raise PromptlabError(f'{where}: a chat message is incomplete. Give each a "role" and a "content".')
-    if not isinstance(kept.get("content", ""), list):
-        kept["content"] = as_text(kept["content"]) if "content" in kept else None
-    return kept
+        inputs.append(chat or as_text(cell))
+        last_turns.append("\n\n".join(ending) or None)
+    return inputs, last_turns
 
 
 def _references(table: Frame, roles: Mapping[str, str]) -> list[list[str]]:
@@ -156,11 +147,11 @@ def _references(table: Frame, roles: Mapping[str, str]) -> list[list[str]]:
         table[roles[role]] if role in roles else nothing for role in ("reference", "references")
     )
     accepted = []
-    for index, first, more in zip(table.index, firsts, others, strict=True):
+    for first, more in zip(firsts, others, strict=True):
         # A list of objects, such as tool calls, is one structured answer and not a choice of answers.
         if isinstance(first, list) and any(isinstance(item, dict | list) for item in first):
             first = as_text(first)
-        accepted.append(list(dict.fromkeys(_texts(first) + _texts(_listed(more, place(table, index))))))
+        accepted.append(list(dict.fromkeys(texts_of(first) + texts_of(structured(more)))))
     return accepted
 
 

@@ -1,17 +1,20 @@
 """Tables kept as one object per row: JSON, JSON Lines, YAML and lists of dicts."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
+import numpy as np
 import orjson
 
 from promptlab.cases.cells import (
     MAX_CELL_CHARS,
     MAX_DEPTH,
     Frame,
+    Spelled,
     build_frame,
     check_width,
     column_key,
@@ -27,12 +30,42 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _NUMBER_SHAPES = bytes.maketrans(b"123456789 \t,[-", b"000000000:::::")
 
 
-def read_json(text: str, name: str, known: frozenset[str], *, lines: bool) -> Frame:
+def read_json(text: str, name: str, known: frozenset[str], *, lines: bool, spelled: bool) -> Frame:
     """Read one JSON document or a series of objects. `lines` says that a lone object is one row."""
-    numbers, values, checked = _parse_lines(text) or _parse_stream(text, name)
+    quick = None if spelled else _parse_lines(text)
+    numbers, values, checked = quick or _parse_stream(text, name, _spelled if spelled else float)
     if len(values) == 1 and (isinstance(values[0], list) or not lines):
         return read_document(values[0], name, known)
     return from_records(values, numbers, name, "line", checked=checked)
+
+
+def sampled(rows: int, size: int) -> list[int]:
+    """The positions of a seeded sample. Most of them stay when rows are appended."""
+    return sorted(np.argsort(np.random.default_rng(0).random(rows))[:size].tolist())
+
+
+def sample_lines(data: bytes, name: str, size: int) -> Frame | None:
+    """A sample of strict JSON Lines. Every line is checked, but only the sampled ones are kept."""
+    lines = data.removeprefix(codecs.BOM_UTF8).split(b"\n")
+    numbers = [number for number, line in enumerate(lines, 1) if line and not line.isspace()]
+    try:
+        if {type(orjson.loads(lines[number - 1])) for number in numbers} != {dict}:
+            return None
+    except orjson.JSONDecodeError:
+        return None
+    kept = [numbers[position] for position in sampled(len(numbers), size)]
+    _, values, checked = _parse_stream(
+        b"\n".join(lines[number - 1] for number in kept).decode(), name, _spelled
+    )
+    return from_records(values, kept, name, "line", checked=checked)
+
+
+def _spelled(spelling: str) -> float:
+    if str(float(spelling)) == spelling:
+        return float(spelling)
+    number = Spelled(spelling)
+    number.spelling = spelling
+    return number
 
 
 def _parse_lines(text: str) -> tuple[list[int], list[Any], bool] | None:
@@ -58,10 +91,10 @@ def _within_limits(sources: Iterable[str]) -> bool:
     )
 
 
-def _parse_stream(text: str, name: str) -> tuple[list[int], list[Any], bool]:
+def _parse_stream(text: str, name: str, number: Callable[[str], float]) -> tuple[list[int], list[Any], bool]:
     """Parse values that may span lines, or hold the NaN that Python writes for a missing number."""
     decoder = json.JSONDecoder(
-        strict=False, parse_constant=lambda word: None if word == "NaN" else float(word)
+        strict=False, parse_float=number, parse_constant=lambda word: None if word == "NaN" else float(word)
     )
     numbers, values, sources = [], [], []
     line, start, end = 1, 0, 0

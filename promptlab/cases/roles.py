@@ -1,10 +1,11 @@
 """Which column of a cases file is the input, the reference and so on."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
-from promptlab.cases.cells import Frame, column_key
-from promptlab.cases.tables import find_column
+from promptlab.cases.cells import Frame, column_key, filled
+from promptlab.cases.chats import EXTRAS
+from promptlab.cases.tables import find_column, place
 from promptlab.errors import PromptlabError, did_you_mean, listing
 
 # After the role's own name, each group is tried in turn. Two matches within a group are ambiguous.
@@ -27,10 +28,15 @@ _NAMES = {
         "上下文",
     ],
 }
-# A column that is merely called "group" is more often a topic, so this role is not among the others.
-_GROUPS = ["conversation_id", "session_id", "thread_id", "chat_id", "dialogue_id"]
+# These keep their own column. One that is merely called "group" is more often a topic.
+_BESIDE = {
+    "history": "history chat_history conversation_history message_history input_chat_history input_history",
+    "choices": "choices options input_choices",
+    "tools": "tools functions",
+    "group": "conversation_id session_id thread_id chat_id dialogue_id",
+}
 # Some tools keep the reference under these names, and others the answer under test.
-_AMBIGUOUS = ["answer", "answers", "output"]
+_AMBIGUOUS = ["answer", "answers", "output", "答案", "回答", "输出"]
 _LANGSMITH = re.compile(r"(input|output)s?[\s_.]+(?!tokens?$)(.+)", re.IGNORECASE)
 
 ROLES = tuple(_NAMES)
@@ -39,6 +45,7 @@ USUAL_NAMES = [
     *(name for groups in _NAMES.values() for group in groups for name in group.split()),
     *_AMBIGUOUS,
     *("vars", "outputs", "input_question", "output_text", "output_answer", "actual_output", "response"),
+    *("conversations", "conversation", "turns", "request", "body", "tools", "choices", "history"),
 ]
 
 
@@ -51,13 +58,14 @@ def assign_roles(
     # A column with a role's exact name has that role to whoever reads the frame, so it cannot opt out.
     under_test = {find_column(table, name) for name in answers} - set(_NAMES)
     in_prompt = {find_column(table, name) for name in placed} - {None}
-    free = [name for name in table.columns if name not in under_test and name not in roles.values()]
+    used = [name for name in table.columns if name in in_prompt or any(map(filled, table[name]))]
+    free = [name for name in used if name not in under_test and name not in roles.values()]
     for role in _NAMES:
         if role in columns:
             continue
         # What the model is shown, such as a {{target}} language, is not what it is expected to say.
         usable = [name for name in free if role != "reference" or name == role or name not in in_prompt]
-        found = _by_name(role, usable) or _by_peer_layout(role, usable, list(table.columns))
+        found = by_name(role, usable) or _by_peer_layout(role, usable, list(table.columns))
         if len(found) > 1 and not (role == "input" and in_prompt.issuperset(found)):
             raise PromptlabError(
                 f"{source}: the {role} could be any of the columns {listing(found)}. "
@@ -68,7 +76,7 @@ def assign_roles(
             free.remove(found[0])
     if "input" not in roles and not in_prompt:
         raise PromptlabError(
-            f"{source}: no input column among {listing(table.columns)}. Name it with "
+            f"{source}: no input column among {listing(used)}. Name it with "
             "`columns: {input: NAME}`, or place columns in the prompt as {{NAME}}."
         )
     unsure = [name for name in _matching(_AMBIGUOUS, free) if name not in in_prompt]
@@ -77,9 +85,22 @@ def assign_roles(
             f'{source}: "{unsure[0]}" could be the reference or an answer under test. If it is the '
             f'reference, set `columns: {{reference: {unsure[0]}}}`; if not, `columns: {{reference: ""}}`.'
         )
-    if "group" not in columns and (groups := _matching(_GROUPS, free)):
-        roles["group"] = groups[0]
-    return {role: roles[role] for role in [*_NAMES, "group"] if role in roles}
+    for role, names in _BESIDE.items():
+        # What a prompt places is that prompt's to send, or to leave out.
+        found = [name for name in _matching(names.split(), free) if role == "group" or name not in in_prompt]
+        if role not in columns and (found := [name for name in found if _holds(role, table, name, any)]):
+            roles[role] = found[0]
+        if role in roles and not _holds(role, table, roles[role], all):
+            raise PromptlabError(
+                f'{source}: some cells of "{roles[role]}" cannot be read as the {role}. Write each as a JSON '
+                f'list, or set `columns: {{{role}: ""}}`.'
+            )
+    return {role: roles[role] for role in [*_NAMES, *_BESIDE] if role in roles}
+
+
+def _holds(role: str, table: Frame, column: str, enough: Callable[[Iterable[object]], bool]) -> bool:
+    cells = ((cell, place(table, index)) for index, cell in table[column].items() if filled(cell))
+    return role not in EXTRAS or enough(EXTRAS[role](*cell) for cell in cells)
 
 
 def roles_text(roles: Mapping[str, str]) -> str:
@@ -87,13 +108,13 @@ def roles_text(roles: Mapping[str, str]) -> str:
 
 
 def named_like(role: str, column: str) -> bool:
-    return bool(_by_name(role, [column]))
+    return bool(_matching(_BESIDE[role].split(), [column]) if role in _BESIDE else by_name(role, [column]))
 
 
 def _chosen(table: Frame, columns: Mapping[str, str | None]) -> dict[str, str]:
     roles = {}
     for role, name in columns.items():
-        if role not in (known := [*_NAMES, "group"]):
+        if role not in (known := [*_NAMES, *_BESIDE]):
             raise PromptlabError(
                 f'columns: "{role}" is not a role; the form is `role: column`. {did_you_mean(role, known)}'
             )
@@ -114,7 +135,7 @@ def _matching(names: list[str], columns: list[str]) -> list[str]:
     return [column for column in columns if column_key(column) in keys]
 
 
-def _by_name(role: str, columns: list[str]) -> list[str]:
+def by_name(role: str, columns: list[str]) -> list[str]:
     if role in columns:
         return [role]
     groups = (_matching(group.split(), columns) for group in [role, *_NAMES[role]])
@@ -127,7 +148,7 @@ def _by_peer_layout(role: str, free: list[str], columns: list[str]) -> list[str]
     if role == "reference":
         # With no input_ column, names such as output_a and output_b are not LangSmith's.
         return list(outputs.values()) if _prefixed("input", columns) else []
-    if named := _by_name(role, list(inputs)):
+    if named := by_name(role, list(inputs)):
         return [inputs[key] for key in named]
     if role != "input":
         return []

@@ -17,15 +17,16 @@ from promptlab.errors import PromptlabError, import_extra, listing
 Source = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
 
-def read_table(source: Source, expected: Iterable[str] = ()) -> Frame:
+def read_table(source: Source, expected: Iterable[str] = (), *, spelled: bool = False) -> Frame:
     """Read a file, a DataFrame or a list of dicts. Text stays text, and a null or absent value is None.
 
     The index is each row's number in the source, for `place`. `expected` names likely columns; they
-    tell the header from a title above it, and the sheet with the data from the others.
+    tell the header from a title above it, and the sheet with the data from the others. With `spelled`,
+    a JSON number prints as it was written.
     """
     known = frozenset(map(column_key, expected))
     if isinstance(source, str | os.PathLike):
-        return _read_file(Path(source), known)
+        return _read_file(Path(source), known, spelled)
     if isinstance(source, pd.DataFrame):
         return _from_frame(source, "the DataFrame")
     if isinstance(source, Mapping):
@@ -46,6 +47,9 @@ def find_column(frame: Frame, name: str) -> str | None:
     """The column with this exact name, or else the one that differs only in case and spacing."""
     if name in frame.columns:
         return name
+    # A prompt may still place a context that has lost its role.
+    if name == "context" and "original_context" in frame.columns:
+        return "original_context"
     found = [str(column) for column in frame.columns if column_key(column) == column_key(name)]
     if len(found) > 1:
         raise PromptlabError(
@@ -55,7 +59,7 @@ def find_column(frame: Frame, name: str) -> str | None:
     return found[0] if found else None
 
 
-def _read_file(path: Path, known: frozenset[str]) -> Frame:
+def _read_file(path: Path, known: frozenset[str], spelled: bool) -> Frame:
     name, suffix = str(path), path.suffix.lower()
     data = read_bytes(path)
     if suffix in (".xls", ".xlsb", ".ods", ".numbers", ".gz", ".zip"):
@@ -70,7 +74,7 @@ def _read_file(path: Path, known: frozenset[str]) -> Frame:
     if suffix in (".yaml", ".yml"):
         return _read_yaml(text, name, known)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return records.read_json(text, name, known, lines=suffix != ".json")
+        return records.read_json(text, name, known, lines=suffix != ".json", spelled=spelled)
     return grids.read_delimited(text, name, known)
 
 
@@ -104,7 +108,14 @@ def _from_frame(frame: pd.DataFrame, name: str) -> Frame:
     names = [str(column) for column in frame.columns]
     if repeated := [column for position, column in enumerate(names) if column in names[:position]]:
         raise PromptlabError(f'{name}: two columns are named "{repeated[0]}". Rename or remove one.')
-    rows = [dict(zip(names, row, strict=True)) for row in frame.itertuples(index=False, name=None)]
+    rows = [
+        dict(zip(names, map(_whole, row), strict=True)) for row in frame.itertuples(index=False, name=None)
+    ]
     table = records.from_records(rows, range(1, len(rows) + 1), name, "row")
     # A blank row of a spreadsheet arrives from pandas with every value missing.
     return table.dropna(how="all")
+
+
+def _whole(cell: Any) -> Any:
+    """pandas turns 42 into 42.0 beside a fraction or a gap."""
+    return int(cell) if type(cell) is float and cell.is_integer() and abs(cell) < 2**53 else cell
