@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from dotenv import dotenv_values
 from pydantic import Field, PrivateAttr, field_validator, model_validator
@@ -40,6 +40,8 @@ class Experiment(Versioned):
 
     cases: Any
     columns: dict[str, str | None] = Field(default_factory=dict)
+    sample: Count | None = None
+    case_system: Literal["drop", "keep"] | None = None
     baseline: Source | None = None
     candidate: Source | None = None
     candidates: dict[str, Source] = Field(default_factory=dict)
@@ -176,7 +178,7 @@ class Experiment(Versioned):
     def draft(self, side: str) -> str | None:
         """A side's prompt as it stands: "" if it is yet to be written, and None if it has other answers."""
         source = self.sources.get(side)
-        if source is None or (source.file and not (self.folder / source.file).exists()):
+        if source is None or (source.file and not source.git and not (self.folder / source.file).exists()):
             return ""
         return source.prompt(self.folder)
 
