@@ -16,7 +16,7 @@ SHORT = [{"id": "short", "rule": {"max_words": 9}}]
     ("candidate", "warned"),
     [
         ('Use {{Retrieved context}}. Reply as {"Question": 1}.', []),
-        ("Use {Retrieved context}.", ["candidate prompt does not place", "write {{Retrieved context}}"]),
+        ("Use {Retrieved context}.", ["write {{Retrieved context}}"]),
         ("{{context}} {{Expected answer}}", ["looks like the answer that is expected"]),
         ("{{context}}", ["The prompts are the same"]),
     ],

@@ -18,6 +18,7 @@ from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath, write_atomically
 from promptlab.inputs.experiment import BASELINE, Experiment
 from promptlab.inputs.schema import Settings, plain
+from promptlab.inputs.sources import Source
 
 T = TypeVar("T")
 
@@ -35,14 +36,19 @@ def set_prompt(path: StrPath, side: str, text: str) -> Experiment:
     experiment = Experiment.load(path)
     if side not in (sides := [BASELINE, *experiment.contenders]):
         raise PromptlabError(f'{experiment.name} has no side "{side}". {did_you_mean(side, sides)}')
-    files = {name: (experiment.folder / s.file).resolve() for name, s in experiment.sources.items() if s.file}
+    source = experiment.sources.get(side)
+    if source and source.git:
+        raise PromptlabError(f"The {side} is {source}, which cannot be edited. Remove its `git` first.")
+    sources = experiment.sources.items()
+    files = {name: (experiment.folder / s.file).resolve() for name, s in sources if s.file and not s.git}
     # A file that two sides share must not change under the other one.
     if side in files and list(files.values()).count(files[side]) == 1:
         write_atomically(files[side], text)
         return experiment
+    inline = Source(text=text, model=source.model if source else None)
     if side in experiment.candidates:
-        return edit(path, candidates={**experiment.candidates, side: {"text": text}})
-    return edit(path, **{side: {"text": text}})
+        return edit(path, candidate=None, candidates={**experiment.candidates, side: inline})
+    return edit(path, **{side: inline})
 
 
 def rewrite(path: Path, text: str, changes: Mapping[str, Any], check: Callable[[Any], T]) -> T:

@@ -1,5 +1,8 @@
 """Where one side's answers come from."""
 
+import os
+import re
+import subprocess
 from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
@@ -7,7 +10,8 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from promptlab.cases.text import read_text
+from promptlab.cases.text import decode, read_text
+from promptlab.errors import PromptlabError
 from promptlab.inputs.schema import BadKey, Settings
 from promptlab.inputs.settings import Count, Model
 
@@ -25,6 +29,8 @@ class Source(Settings):
     """Where one side's answers come from. Exactly one of the four forms is set."""
 
     file: Path | None = None
+    git: str | None = None
+    """The revision at which ``file`` is read."""
     text: str | None = None
     column: str | None = None
     function: Any = None
@@ -44,6 +50,8 @@ class Source(Settings):
     def _one_form(self) -> Self:
         if sum(form is not None for form in (self.file, self.text, self.column, self.function)) != 1:
             raise ValueError(f"give exactly one of {_SOURCE_FORMS}.")
+        if self.git is not None and (self.file is None or not re.fullmatch(r"[^-:\s][^:\n]*", self.git)):
+            raise BadKey("git", "give a file and a revision, as in {file: prompt.md, git: origin/main}.")
         if self.model and self.file is None and self.text is None:
             raise BadKey(
                 "model", "only a prompt is sent to a model. Remove it, or give a `file` or a `text`."
@@ -52,11 +60,29 @@ class Source(Settings):
 
     def prompt(self, folder: Path) -> str | None:
         """The prompt's text, or None if the answers come from a column or a function."""
-        return self.text if self.file is None else read_text(folder / self.file)
+        if self.file is None:
+            return self.text
+        if self.git is None:
+            return read_text(folder / self.file)
+        # git keeps a link as the name of its target, so the link is followed first.
+        path = Path(os.path.relpath((folder / self.file).resolve(), folder.resolve())).as_posix()
+        command = ["git", "cat-file", "blob", f"{self.git}:./{path}"]
+        try:
+            done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+        except OSError as error:
+            raise PromptlabError(f"{self}: git cannot be run ({error.strerror}). Install it.") from None
+        if done.returncode:
+            raise PromptlabError(
+                f"{self}: git cannot read it ({done.stderr.decode(errors='replace').strip()}). Check that "
+                "the file is committed there. In CI, fetch the history, as with `fetch-depth: 0`."
+            )
+        return decode(done.stdout, str(self))
 
     def __str__(self) -> str:
         if self.function is not None:
             return f"function {function_name(self.function)}"
+        if self.file and self.git:
+            return f"{self.file.as_posix()} at {self.git}"
         return (
             self.file.as_posix() if self.file else f"column {self.column}" if self.column else "prompt text"
         )

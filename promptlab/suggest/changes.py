@@ -5,6 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
+from promptlab.inputs.forms import read_form
 from promptlab.report.page import Block, Diff, Facts, Text
 from promptlab.report.result import Presentable
 from promptlab.suggest.diff import Edit, count_words, line_diff, split_edits, word_diff
@@ -94,7 +95,7 @@ class PromptDiff(Presentable):
 
     @property
     def task(self) -> str:
-        prompts = [_folded(self.baseline), _folded(self.candidate)]
+        prompts = [_folded(read_form(text).wording) for text in (self.baseline, self.candidate)]
         text = f"{' '.join(prompts)} {_folded(self.intent)}{' context' * self.has_context}"
         opening = " ".join(found[0] for prompt in prompts if (found := _OPENING.match(prompt)))
 
@@ -127,7 +128,8 @@ class PromptDiff(Presentable):
         """``shorter`` and ``longer`` are what is asked of the answers, or else what became of the prompt."""
         touched = f"{self.added}\n{self.removed}\n{self.intent}"
         kinds = [kind for kind in _KIND_SIGNS if kind not in ("shorter", "longer") and _shows(kind, touched)]
-        growth = (count_words(self.candidate) + 1) / (count_words(self.baseline) + 1)
+        old, new = (count_words(read_form(text).wording) for text in (self.baseline, self.candidate))
+        growth = (new + 1) / (old + 1)
         by_size = ["longer"] if growth > 1.5 else ["shorter"] if growth < 1 / 1.5 else []
         if self.settings:
             kinds.append("model")

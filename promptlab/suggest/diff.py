@@ -1,10 +1,14 @@
 """The difference between two prompts: by word, by line, and as edits that can be undone one by one."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher, unified_diff
-from itertools import pairwise, zip_longest
+from itertools import pairwise, takewhile, zip_longest
 
+from promptlab.cases.chats import Messages, input_text
+from promptlab.inputs.filling import is_jinja
+from promptlab.inputs.forms import ROLE_LINE, read_form
 from promptlab.redaction import redact
 from promptlab.report.page import Span
 
@@ -15,6 +19,9 @@ _TOKEN = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|\s+|.")
 _SENTENCE_END = re.compile(
     r"(?<=[^\W\d]{2}[.!?] )(?=[^a-z\s])|(?<=\w[\d)\"'][.!?] )(?=[A-Z])|(?<=[。！？])(?=\S)"
 )
+_BLOCK = re.compile(r"\{%[-+]?\s*(if|for|macro|call|filter|with|raw|set(?![^%]*=))\b")
+_BLOCK_END = re.compile(r"\{%[-+]?\s*end")
+_TAGS = [("{{", "}}"), ("{%", "%}"), ("{#", "#}")]
 _MAX_CELLS = 4_000_000
 _REWORDED = 0.4
 
@@ -80,8 +87,55 @@ class Edit:
 
 
 def split_edits(old: str, new: str) -> list[Edit]:
-    after = _sentences(new)
-    changes = _changes(_sentences(old), after)
+    """Each undone edit is a whole prompt in the form of the new one."""
+    was, form = read_form(old), read_form(new)
+    before, after = was.messages, form.messages
+    if form.kind == "prompty" and was.kind in ("json", "yaml"):
+        before = [{"role": "system", "content": "".join(f"{m['role']}:\n{m['content']}\n" for m in before)}]
+    edits = []
+    for at, removed, added in _changed_messages(before, after):
+        head, tail = after[:at], after[at + len(added) :]
+        if _reworded(removed, added):
+            for edit in _text_edits(removed[0]["content"], added[0]["content"], turns=form.kind == "prompty"):
+                undone = form.written([*head, added[0] | {"content": edit.undone}, *tail])
+                edits.append(replace(edit, undone=undone))
+        else:
+            undone = form.written([*head, *removed, *tail])
+            edits.append(Edit(input_text(removed or None), input_text(added or None), undone))
+    return edits
+
+
+def _reworded(removed: Messages, added: Messages) -> bool:
+    """Whether one message became another that differs only in its text."""
+    if len(removed) != 1 or len(added) != 1:
+        return False
+    texts = all(isinstance(message.get("content"), str) for message in [*removed, *added])
+    return texts and removed[0] | {"content": ""} == added[0] | {"content": ""}
+
+
+def _changed_messages(before: Messages, after: Messages) -> Iterator[tuple[int, Messages, Messages]]:
+    """Each change as its position in ``after``, the messages that were there, and those that are."""
+    matcher = SequenceMatcher(None, list(map(str, before)), list(map(str, after)), autojunk=False)
+    for tag, i, j, k, m in matcher.get_opcodes():
+        while tag != "equal" and (i < j or k < m):
+            if i < j and k < m and before[i]["role"] == after[k]["role"]:
+                gone, come = 1, 1
+            elif m - k >= j - i:
+                gone, come = 0, _exchange(after[k:m])
+            else:
+                gone, come = _exchange(before[i:j]), 0
+            yield k, before[i : i + gone], after[k : k + come]
+            i, k = i + gone, k + come
+
+
+def _exchange(messages: Messages) -> int:
+    """How many messages go together: an example's question is no use without its answer."""
+    return 1 + len(list(takewhile(lambda message: message["role"] in ("assistant", "tool"), messages[1:])))
+
+
+def _text_edits(old: str, new: str, *, turns: bool) -> list[Edit]:
+    after = _sentences(new, turns)
+    changes = _changes(_sentences(old, turns), after)
     lifted = {was.strip(): number for number, (_, was, now) in enumerate(changes) if not now}
     edits, moved = [], set()
     for at, was, now in changes:
@@ -108,10 +162,25 @@ def _changes(before: list[str], after: list[str]) -> list[tuple[int, str, str]]:
     return changes
 
 
-def _sentences(text: str) -> list[str]:
+def _sentences(text: str, turns: bool) -> list[str]:
     """Pieces that join up to the text again, each with the space that follows it."""
     lines = re.findall(r"\s*\S[^\n]*(?:\s*\n)?", text)
-    return [sentence for line in lines for sentence in _SENTENCE_END.split(line) if sentence.strip()]
+    pieces: list[str] = []
+    jinja = is_jinja(text)
+    for sentence in (part for line in lines for part in _SENTENCE_END.split(line) if part.strip()):
+        # Half of a Jinja block, or a speaker with nothing to say, cannot be undone alone.
+        if pieces and (
+            (jinja and _is_open(pieces[-1])) or (turns and ROLE_LINE.fullmatch(pieces[-1].strip()))
+        ):
+            pieces[-1] += sentence
+        else:
+            pieces.append(sentence)
+    return pieces
+
+
+def _is_open(text: str) -> bool:
+    blocks = len(_BLOCK.findall(text)) - len(_BLOCK_END.findall(text))
+    return blocks > 0 or any(text.rfind(start) > text.rfind(end) for start, end in _TAGS)
 
 
 def _paired(removed: list[str], added: list[str]) -> list[tuple[str, str]]:
