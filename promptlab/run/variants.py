@@ -64,7 +64,8 @@ class PromptSolver:
         return list(self.template.columns.values())
 
     async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Reply:
-        request = Request(self.model, self.template.messages(case), repeat, salt=session.salt)
+        model = self.model.model_copy(update={"tools": list(case.tools)}) if case.tools else self.model
+        request = Request(model, self.template.messages(case), repeat, salt=session.salt)
         return await session.ask(request, refresh=refresh)
 
 
