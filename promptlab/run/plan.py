@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
-from promptlab.cases.cells import Frame
+from promptlab.cases.cells import Frame, as_text
+from promptlab.cases.chats import message_text
 from promptlab.cases.roles import roles_text
 from promptlab.graders.base import Answered
 from promptlab.graders.judge import PairwiseGrader, PassFailGrader
@@ -39,6 +40,9 @@ class Plan(Presentable):
     notes: list[str]
     detectable_preference: float | None = None
     remarks: list[str] = field(default_factory=list)
+    first_requests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each side with a prompt, the messages and any tools that are sent for the first case."""
+    unused_columns: list[str] = field(default_factory=list)
 
     @property
     def calls(self) -> int:
@@ -62,6 +66,8 @@ class Plan(Presentable):
             "columns",
             "dimensions",
             "judge_requests",
+            "first_requests",
+            "unused_columns",
             "notes",
         ]
         return totals | {name: getattr(self, name) for name in names}
@@ -75,6 +81,15 @@ class Plan(Presentable):
         blocks: list[Block] = [Text(f"{needed}; {self.cached_calls:,} cached.")]
         if rows := [_step_row(step) for step in self.steps.to_dict("records")]:
             blocks.append(Table(["Step", "Model", "New calls", "Cached", "Tokens in / out", "Price"], rows))
+        return blocks
+
+    def _first_requests(self) -> list[Block]:
+        blocks: list[Block] = []
+        for name, request in self.first_requests.items():
+            blocks.append(Heading(f"The first request for {name}"))
+            blocks += [Quote(message["role"], message_text(message)) for message in request["messages"]]
+            if "tools" in request:
+                blocks.append(Quote("tools", as_text(request["tools"])))
         return blocks
 
     def requests(self) -> list[Block]:
@@ -96,10 +111,15 @@ class Plan(Presentable):
             f"Columns: {roles_text(self.columns)}.",
             f"Dimensions: {', '.join(self.dimensions)}.",
         ]
+        if self.unused_columns:
+            lines.append(
+                f"Unused columns, which can only slice the results: {', '.join(self.unused_columns)}."
+            )
         return [
             *self.bill(),
             *(Text(line, "quiet") for line in [*lines, *self.remarks]),
             *(Text(note, "warning") for note in self.notes),
+            *self._first_requests(),
             *(self.requests() if full else []),
         ]
 
@@ -155,9 +175,10 @@ def dry_run(
     if any(limit is not None and steps[name].sum() > limit for name, limit in limits.items()):
         warnings.append("This is over the budget, so the run may stop part way. Running again resumes it.")
     names = [task.grader.dimension.id for task in engine.tasks if not isinstance(task.grader, Answered)]
-    return Plan(
+    plan = Plan(
         steps, len(engine.cases), setup.frame.provenance.roles, list(dict.fromkeys(names)), requests, warnings
     )
+    return replace(plan, first_requests=setup.first_requests(case), unused_columns=setup.unused_columns)
 
 
 def _steps(session: _DryRun, answer_tokens: int) -> pd.DataFrame:
