@@ -304,7 +304,7 @@ def test_a_context_that_no_prompt_places_is_pointed_out(server, write_experiment
     path = write_experiment([{"input": "Hi", "contexts": ["A fact."]}], **served(server))
     assert "{{context}}" in compare(path).about.notes[0]
     edit(path, candidate={"text": "{{contexts}} good"})
-    assert compare(path).about.notes == []
+    assert "baseline prompt does not place" in compare(path).about.notes[0]
 
 
 def test_one_changed_line_gives_the_example_tone_and_relevance(server, tmp_path):
