@@ -56,7 +56,8 @@ def test_a_logged_answer_is_the_reference_and_is_not_sent(tmp_path, row, suffix)
 
 
 @pytest.mark.parametrize(
-    ("layout", "name"), [("sharegpt", "last_turn"), ("pairs", "reference"), ("request log", "response")]
+    ("layout", "name"),
+    [("sharegpt", "last_turn"), ("pairs", "reference"), ("typed", "messages"), ("request log", "response")],
 )
 def test_a_logged_answer_under_test_is_no_reference(layout, name):
     case = read_cases([LOGS[layout]], answers=[name]).iloc[0]

@@ -62,6 +62,11 @@ def test_an_undone_edit_keeps_the_form(old):
     ]
 
 
+def test_an_undone_yaml_prompt_keeps_its_blocks():
+    old = "- role: system\n  content: |\n    Help.\n    Be kind.\n"
+    assert [edit.undone for edit in split_edits(old, old + "    Sign off.\n")] == [old]
+
+
 def test_an_example_is_one_edit_and_so_is_a_jinja_block():
     (edit,) = split_edits(json.dumps(chat(TURNS[0], TURNS[3])), FORMS["json"])
     assert json.loads(edit.undone) == chat(TURNS[0], TURNS[3])
@@ -96,7 +101,7 @@ CASE = {
 @pytest.mark.parametrize(
     ("text", "filled"),
     [
-        ("{{ Plan | upper }}.{% if vip %} Refund.{% endif %}\n", "PRO.\n"),
+        ("{{ Plan | upper }}.{% if vip %} Refund.{% endif %}\n", "PRO."),
         ("{{ user.name }} {{ user.items }}", "Sam [1, 2]"),
         ("{% for tag in tags %}<{{ tag }}>{% endfor %} {{ tags }}", '<a><b> ["a", "b"]'),
         ("{{ tier | default('none') }}{# a note #}", "none"),
@@ -134,6 +139,7 @@ def test_jinja_loops_over_passages_and_over_turns():
         ("{{ plan.__class__ }}", "unsafe"),
         ("{% include 'other.md' %}", "Jinja cannot fill"),
         ("{{#vip}}x{{/vip}}", "mustache section"),
+        ("{{$plan}}", "another language"),
         ("{{#each tags}}x{{/each}}", "mustache section"),
         ('[{"role": "user", "content": {{ plan | dump }}}]', "not valid JSON"),
         ('{"system": "x", "messages": [{"role": "user", "content": "y"}]}', '"system" would not be sent'),
@@ -157,6 +163,22 @@ def test_a_change_of_settings_in_the_file_is_not_passed_over():
     old, new = (PROMPTY.replace("name: Shop", f"model:\n  parameters: {{temperature: {t}}}") for t in (0, 2))
     with pytest.raises(pl.PromptlabError, match="Give each side its own `model`"):
         sent(setup_of([{"question": "?"}], old, new))
+
+
+def test_a_change_of_tools_is_not_hidden_by_those_of_the_cases():
+    candidate = {"text": "Help.", "model": {"name": "openai/m", "tools": [{"type": "function"}]}}
+    experiment = setup_of([{"input": "Hi", "tools": [{"name": "f"}]}]).experiment.replace(candidate=candidate)
+    with pytest.raises(pl.PromptlabError, match="different `tools`"):
+        sent(Setup(experiment))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("p.json", "// v2\n" + FORMS["json"]), ("p.prompty", "user:\nHi")]
+)
+def test_a_file_of_messages_is_never_sent_raw(tmp_path, name, text):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(pl.PromptlabError, match="its messages cannot be read"):
+        sent(Setup(pl.Experiment(cases=[{"question": "?"}], baseline=path, candidate=path)))
 
 
 def test_a_context_is_sent_or_the_run_stops():

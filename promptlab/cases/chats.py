@@ -33,7 +33,7 @@ def as_message(item: Any) -> dict[str, Any] | None:
             return None
         if not isinstance(kept.get("content", ""), list):
             kept["content"] = as_text(kept["content"]) if "content" in kept else None
-        return kept | {"role": SPEAKERS.get(str(item["role"]).lower(), item["role"])}
+        return kept | {"role": SPEAKERS.get(str(item["role"]).strip().lower(), item["role"])}
     for speaker, text, others in _FORMS:
         role = SPEAKERS.get(str(dig(item, speaker)).lower().removesuffix("chunk").removesuffix("message"))
         if role and dig(item, text) is not None:

@@ -35,7 +35,8 @@ LAYOUTS = {
 # The fields of these objects become columns, named as in promptfoo's and LangSmith's own CSV files.
 _NESTED = {"vars": "", "inputs": "input_", "outputs": "output_", "input": ""}
 _LANGFUSE = ("expected_output", "dataset_id", "trace_id", "session_id")
-_DEEPEVAL = {"actual_output", "retrieval_context", "source_file"}
+# DeepEval joins passages with bars when it saves a CSV file.
+DEEPEVAL = {"actual_output", "retrieval_context", "source_file"}
 
 
 class Arranged:
@@ -59,9 +60,6 @@ class Arranged:
                 break
         if chosen is None:
             self._join_alpaca()
-        if set(self._fields) >= _DEEPEVAL:
-            for name in {"context", "retrieval_context"} & set(self._fields):
-                self._fields[name] = [_split_at_bars(cell) for cell in self._fields[name]]
         self.table = build_frame(self._fields, table.index, table.provenance.source, table.provenance.unit)
 
     def _column(self, path: str) -> str | None:
@@ -166,8 +164,3 @@ class Arranged:
         self.read.append(instruction)
         if output := self._column("output"):
             self.roles["reference"] = output
-
-
-def _split_at_bars(cell: Any) -> Any:
-    """DeepEval joins passages with bars when it saves a CSV file."""
-    return cell.split("|") if isinstance(structured(cell), str) else cell

@@ -23,7 +23,7 @@ from promptlab.cases.cells import (
 from promptlab.cases.chats import as_chat, turn_text
 from promptlab.cases.chats import input_text as input_text
 from promptlab.cases.chats import message_text as message_text
-from promptlab.cases.layouts import Arranged
+from promptlab.cases.layouts import DEEPEVAL, Arranged
 from promptlab.cases.promptfoo import Tests
 from promptlab.cases.records import sample_lines, sampled
 from promptlab.cases.roles import ROLES, USUAL_NAMES, assign_roles, named_like
@@ -73,6 +73,7 @@ def read_cases(
     if any(last_turns) and LAST_TURN not in table:
         # A side's answer cannot also be the reference that it is graded against.
         sides = [name for name in answers if name in (LAST_TURN, "reference") and name not in table]
+        sides += [roles["input"]] if roles["input"] in {find_column(table, name) for name in answers} else []
         table[sides[0] if sides else LAST_TURN] = np.array(last_turns, dtype=object)
         if not sides and "reference" not in {*roles, *columns}:
             roles["reference"] = LAST_TURN
@@ -81,7 +82,7 @@ def read_cases(
         accepted = _references(table, roles)
         fields |= {"reference": [texts[0] if texts else None for texts in accepted], "references": accepted}
     if "context" in roles:
-        fields["context"] = list(map(_context, table[roles["context"]]))
+        fields["context"] = [_context(cell, DEEPEVAL.issubset(table)) for cell in table[roles["context"]]]
     for name in table.columns:
         # A column that has a role's name without the role steps aside, so that it is not read as one.
         if name not in ROLES or roles.get(name) != name:
@@ -106,8 +107,10 @@ def _read(source: Source, expected: list[str], sample: int | None, folder: Path)
     return table.iloc[sampled(len(table), sample)] if sample else table
 
 
-def _context(cell: Any) -> str:
+def _context(cell: Any, bars: bool) -> str:
     parts = structured(cell)
+    if bars and isinstance(parts, str):
+        parts = parts.split("|")
     if not isinstance(parts, list):
         return "".join(texts_of(cell))
     # Records that are spelled out in a cell are JSON that is meant as text.

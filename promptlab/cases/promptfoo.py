@@ -29,7 +29,7 @@ class Tests:
 
     def from_config(self, path: Path) -> Frame | None:
         """The tests of a configuration that does more than list them."""
-        if path.suffix not in (".yaml", ".yml") and not path.name.startswith("promptfooconfig"):
+        if path.suffix.lower() not in (".yaml", ".yml") and not path.name.startswith("promptfooconfig"):
             return None
         text, where = read_text(path), str(path)
         config = parse_yaml(text, where, keep_text=True) if _CONFIG.search(text) else None
@@ -77,7 +77,7 @@ class Tests:
         nested = "vars" in table and any(
             isinstance(structured(c), dict | list) or _is_file(c) for c in table["vars"]
         )
-        if not nested and not (sheet and any(map(_is_file, table.to_numpy().flat))):
+        if not nested and not (sheet and any(map(_is_relative, table.to_numpy().flat))):
             return table
         rows, numbers = [], []
         for index, row in zip(table.index, _rows(table), strict=True):
@@ -127,13 +127,18 @@ class Tests:
     @staticmethod
     def _content(path: Path) -> Any:
         text = read_text(path)
-        if path.suffix in (".yaml", ".yml"):
+        if path.suffix.lower() in (".yaml", ".yml"):
             return parse_yaml(text, str(path), keep_text=True)
-        return structured(text) if path.suffix == ".json" else text.strip()
+        return structured(text) if path.suffix.lower() == ".json" else text.strip()
 
 
 def _is_file(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(_FILE)
+
+
+def _is_relative(value: Any) -> bool:
+    """Any sheet may note a source as file:///…, but only promptfoo has addresses with no root."""
+    return _is_file(value) and not value.startswith(f"{_FILE}/")
 
 
 def _rows(table: Frame) -> list[dict[str, Any]]:

@@ -22,9 +22,8 @@ _JINJA = re.compile(
     r"""|\{\{\s*(?:\(*[^\W\d]\w*\s*(?:[|\[(~+*/<>=!.-]|\s\w)|(["'])[^"'\n]*\1\s*(?:[|~.]|if\b)).*?\}\}""",
     re.DOTALL,
 )
-_MUSTACHE = re.compile(
-    r"\{\{[#^]\s*([\w.]+)[^{}]*\}\}(?=.*\{\{/\s*\1)|\{\{(?:> ?\w+|#[\w.]+#)\}\}", re.DOTALL
-)
+# Mustache's sections and partials, and the variables of Semantic Kernel and Go.
+_FOREIGN = re.compile(r"\{\{(?:[#^/>&] ?[^\W\d][^{}]*|\s*[$.][^\W\d]\w*\s*)\}\}")
 # No template can spell this name.
 _QUOTE = "the quoting"
 
@@ -81,7 +80,7 @@ def _printed(context: Any, value: Any) -> Any:
     return context[_QUOTE](str(value) if isinstance(value, _Items | jinja2.Undefined) else input_text(value))
 
 
-_SANDBOX = _Sandbox(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed)
+_SANDBOX = _Sandbox(undefined=jinja2.StrictUndefined, finalize=_printed)
 _SANDBOX.policies["json.dumps_kwargs"] = {"ensure_ascii": False}
 # These two are promptfoo's. Chance would make every run's requests new.
 _SANDBOX.filters |= {"dump": _SANDBOX.filters["tojson"], "load": structured}
@@ -125,10 +124,10 @@ class Filler:
 
     def __init__(self, text: str, cases: Frame, owner: str) -> None:
         self._text, self._owner = text, owner
-        if section := _MUSTACHE.search(text):
+        if tag := _FOREIGN.search(text):
             raise PromptlabError(
-                f"{owner} has {section[0]}, a mustache section or tag, which is not rendered. Write it in "
-                "Jinja, as {% if name %}…{% endif %} or {% for item in name %}…{% endfor %}."
+                f"{owner} has {tag[0]}, a mustache section or another language's tag, which is not rendered. "
+                "Write it in Jinja, as {{name}}, {% if name %}…{% endif %} or a {% for %} loop."
             )
         self._jinja = self._compiled(cases)
         names = _variables(text) if self._jinja else [name.strip() for name in _BRACES.findall(text)]
@@ -160,8 +159,8 @@ class Filler:
             if not any(word.startswith("end") or find_column(cases, word) for word in words):
                 return None
             raise PromptlabError(
-                f"{self._owner}, line {error.lineno}: not valid Jinja ({error.message}). Correct it, or put braces "
-                "that are text between {% raw %} and {% endraw %}."
+                f"{self._owner}, line {error.lineno}: not valid Jinja ({error.message}). Correct it, or put "
+                "braces that are text between {% raw %} and {% endraw %}."
             ) from None
 
     def _rehearse(self, cases: Frame) -> None:
@@ -180,8 +179,8 @@ class Filler:
             except Exception as error:
                 # An expression can fail in any of Python's ways.
                 raise PromptlabError(
-                    f"Jinja cannot fill {self._owner} ({error}). Correct the case or the text; `| float` "
-                    f"makes a cell a number. The columns are {listing(row.keys())}."
+                    f"Jinja cannot fill {self._owner} ({error}). The columns are {listing(row.keys())}, and "
+                    "`| float` makes one a number. Put braces that are text in {% raw %}…{% endraw %}."
                 ) from None
 
         def value(match: re.Match[str]) -> str:

@@ -6,10 +6,13 @@ The text alone tells the form, so a prompt keeps it in a saved run, in `text:` a
 import io
 import json
 import re
+from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import walk_tree
 
 from promptlab.cases.cells import dig
 from promptlab.cases.chats import SPEAKERS, SYSTEM, Messages, as_chat, message_text
@@ -67,6 +70,9 @@ class Form:
             return json.dumps(document, ensure_ascii=False, indent=2) + "\n"
         yaml, out = YAML(), io.StringIO()
         yaml.width = 10**9
+        document = deepcopy(document)
+        # Text of several lines is written as a block, as people write it.
+        walk_tree(document)
         yaml.dump(document, out)
         return out.getvalue()
 
@@ -85,6 +91,17 @@ def read_form(text: str, owner: str = "", *, strict: bool = False) -> Form:
             raise
         chat = None
     return chat or Form("text", [{"role": "system", "content": text}])
+
+
+def check_file(path: Path, text: str) -> None:
+    """Refuse a file whose name promises messages, and which would be sent as raw text."""
+    suffix = path.suffix.lower()
+    holds_messages = suffix in (".json", ".yaml", ".yml") and re.search(_MESSAGE, text) and "content" in text
+    if read_form(text).kind == "text" and (holds_messages or suffix == ".prompty"):
+        raise PromptlabError(
+            f"{path}: its messages cannot be read. Remove any comment or code fence around them, and start a "
+            "Prompty file with its front matter. To send the file as it stands, rename it to .txt."
+        )
 
 
 def _chat(text: str, owner: str) -> Form | None:

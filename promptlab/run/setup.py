@@ -17,7 +17,7 @@ from promptlab.errors import PromptlabError, listing
 from promptlab.files import digest
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import BASELINE, ExperimentLike, as_experiment
-from promptlab.inputs.forms import read_form
+from promptlab.inputs.forms import check_file, read_form
 from promptlab.inputs.functions import Binding, Importer
 from promptlab.inputs.prompts import Case, Template, case_list, in_units, placeholders, prompt_warnings
 from promptlab.inputs.settings import Model
@@ -134,22 +134,26 @@ class Setup:
                 f'{file}: the {side} prompt is empty. Write it, or use {{text: ""}} for no prompt.'
             )
         form = read_form(prompt, str(file or f"the {side} prompt"), strict=True)
-        if file and file.suffix == ".prompty" and form.kind != "prompty":
-            raise PromptlabError(
-                f"{file}: give it front matter between --- lines, and then a `system:` line."
-            )
+        if file:
+            check_file(file, prompt)
         if side != BASELINE and side in self._without_context and not self._sends_context:
             raise PromptlabError(
                 f"The cases have a context that the {side} prompt does not place. Add {{{{context}}}}, or "
                 'set `columns: {context: ""}` if answers are not to be judged by it.'
+            )
+        offered = {str(settings.get("tools")) for settings in self.settings.values()}
+        if len(offered) > 1 and "tools" in self.frame.provenance.roles:
+            raise PromptlabError(
+                "The sides have different `tools`, which the cases' own would replace. To compare the "
+                'sides\' tools, set `columns: {tools: ""}`.'
             )
         baseline = self.prompts.get(BASELINE)
         same_model = baseline is not None and self.settings[BASELINE] == self.settings[side]
         theirs = read_form(baseline or "")
         if same_model and "text" not in (form.kind, theirs.kind) and theirs.settings != form.settings:
             raise PromptlabError(
-                f"The {side} prompt's file changes the model's settings ({listing(form.settings or theirs.settings)}), which "
-                "are not read from there. Give each side its own `model`."
+                f"The {side} prompt's file changes the model's settings, which are not read from there. "
+                "Give each side its own `model`."
             )
 
     def first_requests(self, case: Case) -> dict[str, dict[str, Any]]:
