@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 import timeit
 from pathlib import Path
 
@@ -33,7 +34,9 @@ def main():
         def load():
             assert len(Setup(experiment).cases) == 200
 
-        parsing, loading = (min(timeit.repeat(work, number=1, repeat=3)) for work in (parse, load))
+        parsing, loading = (
+            min(timeit.repeat(work, timer=time.process_time, number=1, repeat=3)) for work in (parse, load)
+        )
     print(f"json.loads {parsing:.2f} s, loading {loading:.2f} s, ratio {loading / parsing:.2f}")
 
 
