@@ -5,14 +5,17 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from promptlab.graders.transcript import said
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Messages
 from promptlab.models.loop import together
-from promptlab.models.request import CallError
+from promptlab.models.request import CallError, Reply
 from promptlab.models.session import Session
 
 ANSWERED = ("answered", "answered at all")
 """The name of that dimension, and its name where the user has taken the first."""
+FRESH_FOR = 24 * 3600
+"""The seconds by which two replies may differ in age. The model behind a name can change overnight."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +28,7 @@ class Output:
     text: str | None = None
     error: str | None = None
     messages: Messages | None = None
-    """What the model sent, whole: with its reasoning, and its tool calls with their ids."""
+    """All that followed the input: replies, tool calls with their ids, results and the user's later turns."""
     model: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -34,9 +37,25 @@ class Output:
     cached: bool = False
     truncated: bool = False
     time: float | None = None
-    """When a model gave it, in seconds since 1970."""
+    """When a model gave its oldest reply, in seconds since 1970."""
     transcript: str | None = None
     """The whole exchange as a judge reads it, where there is more to it than the text."""
+
+    @classmethod
+    def of(cls, case: Case, repeat: int, replies: Sequence[Reply], **fields: Any) -> "Output":
+        """With the totals of a side's own replies. The variant gives it its name."""
+        for name in ("input_tokens", "output_tokens", "cost", "latency"):
+            amounts = [getattr(reply, name) for reply in replies]
+            fields[name] = sum(amounts) if amounts and None not in amounts else None
+        return cls(
+            case.id,
+            "",
+            repeat,
+            model=", ".join(sorted({reply.model for reply in replies if reply.model})) or None,
+            cached=bool(replies) and all(reply.cached for reply in replies),
+            truncated=any(reply.truncated for reply in replies),
+            **fields,
+        )
 
     @property
     def shown(self) -> str | None:
@@ -45,7 +64,8 @@ class Output:
     @property
     def turns(self) -> list[str]:
         """Each thing that it said to the user. The last is the text."""
-        return [self.text or ""]
+        earlier = [said(message) for message in (self.messages or [])[:-1] if message["role"] == "assistant"]
+        return [*(text for text in earlier if text.strip()), self.text or ""]
 
     @property
     def steps(self) -> int:

@@ -1,7 +1,8 @@
 """What a page is made of. Every string is plain text, which each renderer escapes in its own way."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 Span = tuple[Literal["same", "removed", "added"], str]
@@ -79,6 +80,15 @@ class Plots:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A part of an exchange. Only a tool call has a ``result``."""
+
+    label: str
+    text: str
+    result: str | None = None
+
+
+@dataclass(frozen=True)
 class Card:
     """One case: what was asked, answers side by side, and what the graders said."""
 
@@ -88,6 +98,13 @@ class Card:
     sides: Sequence[tuple[str, str]]
     notes: Sequence[tuple[str, str]] = ()
     folded: Sequence[tuple[str, str]] = ()
+    transcripts: Mapping[str, Sequence[Turn]] = field(default_factory=dict)
+    """The turns that a side's text is made of. They are found by that text, which names no side."""
+
+    @property
+    def first_difference(self) -> int | None:
+        shown = [self.transcripts[text] for _, text in self.sides if text in self.transcripts]
+        return next((n for n, turns in enumerate(zip_longest(*shown)) if len(set(turns)) > 1), None)
 
 
 @dataclass(frozen=True)

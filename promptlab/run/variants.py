@@ -1,9 +1,9 @@
-"""A variant, and the solvers that give its answers: a prompt, a column or the user's function."""
+"""A variant, and the solvers that give its answers: a prompt, a column, a function or an exchange."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from pydantic import BaseModel
@@ -15,15 +15,14 @@ from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.graders.base import Output
 from promptlab.inputs.experiment import Experiment
 from promptlab.inputs.functions import Binding, Importer, describe_crash
-from promptlab.inputs.prompts import Case, Template
+from promptlab.inputs.prompts import Case, Messages, Template
 from promptlab.inputs.settings import Model
 from promptlab.models.budget import price
 from promptlab.models.loop import call_user, in_thread
 from promptlab.models.request import TIMEOUT, CallError, Reply, Request
 from promptlab.models.responses import answer_text
 from promptlab.models.session import Session
-
-_FROM_REPLY = ("model", "input_tokens", "output_tokens", "cost", "latency", "cached", "truncated")
+from promptlab.run.exchange import ExchangeSolver
 
 
 class Solver(Protocol):
@@ -31,7 +30,7 @@ class Solver(Protocol):
     def columns(self) -> list[str]:
         """The case columns that its answers depend on, beside the input."""
 
-    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Reply:
+    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Output:
         """The answer, or else a CallError. ``refresh`` passes over what is cached."""
 
 
@@ -45,13 +44,10 @@ class Variant:
 
     async def answer(self, session: Session, case: Case, repeat: int, *, refresh: bool = False) -> Output:
         try:
-            reply = await self.solver(session, case, repeat, refresh=refresh)
+            output = await self.solver(session, case, repeat, refresh=refresh)
         except CallError as error:
             return Output(case.id, self.name, repeat, error=error.message)
-        details = {name: getattr(reply, name) for name in _FROM_REPLY}
-        if self.model:
-            details |= {"time": reply.time, "messages": reply.message and [reply.message]}
-        return Output(case.id, self.name, repeat, reply.text, **details)
+        return replace(output, variant=self.name)
 
 
 @dataclass(frozen=True)
@@ -63,9 +59,14 @@ class PromptSolver:
     def columns(self) -> list[str]:
         return list(self.template.columns.values())
 
-    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Reply:
+    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Output:
+        reply = await self.reply(session, case, [], repeat, refresh)
+        messages = reply.message and [reply.message]
+        return Output.of(case, repeat, [reply], text=reply.text, messages=messages, time=reply.time)
+
+    async def reply(self, session: Session, case: Case, later: Messages, repeat: int, refresh: bool) -> Reply:
         model = self.model.model_copy(update={"tools": list(case.tools)}) if case.tools else self.model
-        request = Request(model, self.template.messages(case), repeat, salt=session.salt)
+        request = Request(model, [*self.template.messages(case), *later], repeat, salt=session.salt)
         return await session.ask(request, refresh=refresh)
 
 
@@ -77,31 +78,40 @@ class ColumnSolver:
     def columns(self) -> list[str]:
         return []
 
-    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Reply:
+    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Output:
         if case.row[self.column] is None:
             raise CallError(f'The case has no "{self.column}".')
-        return Reply(answer_text(case.row[self.column]))
+        return Output.of(case, repeat, [], text=answer_text(case.row[self.column]))
 
 
 class FunctionSolver:
-    def __init__(self, function: Binding, concurrency: int, timeout: float) -> None:
-        self._function, self._timeout = function, timeout
+    def __init__(self, function: Binding, concurrency: int, timeout: float, *, chats: bool = False) -> None:
+        self._function, self._timeout, self._chats = function, timeout, chats
         self._at_once = asyncio.Semaphore(concurrency)
 
     @property
     def columns(self) -> list[str]:
         return self._function.columns
 
-    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Reply:
-        return await session.outside(lambda: self._call(case))
+    async def __call__(self, session: Session, case: Case, repeat: int, *, refresh: bool) -> Output:
+        reply = await self.reply(session, case, [], repeat, refresh)
+        return Output.of(case, repeat, [reply], text=reply.text)
 
-    async def _call(self, case: Case) -> Reply:
+    async def reply(self, session: Session, case: Case, later: Messages, repeat: int, refresh: bool) -> Reply:
+        given = case.row["input"]
+        if later or self._chats:
+            opening = given if isinstance(given, list) else [{"role": "user", "content": given}]
+            given = [*opening, *later]
+        return await session.outside(lambda: self._call({**case.row, "input": given}))
+
+    async def _call(self, row: dict[str, Any]) -> Reply:
         async with self._at_once:
             started = time.monotonic()
             try:
                 async with asyncio.timeout(self._timeout) as deadline:
-                    returned = await call_user(self._function, case.row["input"], case.row)
-                    text = await _returned_text(returned)
+                    returned = await call_user(self._function, row["input"], row)
+                    answer = _first_choice(returned)
+                    text = await _returned_text(answer)
             except Exception as error:
                 if deadline.expired():
                     raise CallError(
@@ -109,7 +119,24 @@ class FunctionSolver:
                         "Raise the model's `timeout`."
                     ) from None
                 raise CallError(f"The function raised {describe_crash(error)}") from None
-            return Reply(text, latency=time.monotonic() - started, **_usage(returned))
+            latency = time.monotonic() - started
+            return Reply(text, latency=latency, message=_message(answer), **_usage(returned))
+
+
+def _first_choice(value: Any) -> Any:
+    """A whole completion has an id and a time, which would make every answer differ."""
+    choices = value.get("choices") if isinstance(value, dict) else getattr(value, "choices", None)
+    first = choices[0] if choices and isinstance(choices, list) else None
+    return first.get("message", value) if isinstance(first, dict) else getattr(first, "message", value)
+
+
+def _message(answer: Any) -> dict[str, Any] | None:
+    """The answer, if it is an assistant's message that calls tools."""
+    data = answer.model_dump(exclude_none=True, warnings=False) if isinstance(answer, BaseModel) else answer
+    if not isinstance(data, dict) or data.get("role") != "assistant":
+        return None
+    calls = data.get("tool_calls")
+    return data if isinstance(calls, list) and all(isinstance(call, dict) for call in calls) else None
 
 
 def _usage(returned: Any) -> dict[str, Any]:
@@ -134,10 +161,6 @@ async def _returned_text(value: Any) -> str:
         if not all(isinstance(piece, str | None) for piece in pieces):
             raise TypeError("its stream holds more than text. Yield each piece's text.")
         return "".join(filter(None, pieces))
-    if choices := value.get("choices") if isinstance(value, dict) else getattr(value, "choices", None):
-        # A whole completion has an id and a time, which would make every answer differ.
-        first = choices[0] if isinstance(choices, list) else None
-        value = first.get("message", value) if isinstance(first, dict) else getattr(first, "message", value)
     if (text := answer_text(value)) == object.__repr__(value):
         raise TypeError(f"it returned a {type(value).__name__}. Return text, or data that JSON can hold.")
     return text
@@ -147,13 +170,29 @@ def build_variant(
     name: str, side: str, template: Template | None, experiment: Experiment, cases: Frame, importer: Importer
 ) -> Variant:
     source, model = experiment.sources[side], experiment.model_of(side)
-    if template is not None:
-        return Variant(name, model, PromptSolver(model, template))
-    if source.column is not None:
-        return Variant(name, None, ColumnSolver(_answers_column(cases, source.column, name)))
     owner = f"{experiment.name}, {name}"
-    function = Binding(importer.find(source.function, owner), cases, owner, checks=False)
-    return Variant(name, None, FunctionSolver(function, source.concurrency, model.timeout or 5 * TIMEOUT))
+    if source.column is not None:
+        if experiment.has_exchanges:
+            raise PromptlabError(
+                f"{owner}: a column's answers are fixed, so `tool_results` and `conversation` cannot apply. "
+                "Give this side a prompt or a function."
+            )
+        return Variant(name, None, ColumnSolver(_answers_column(cases, source.column, name)))
+    speaker: PromptSolver | FunctionSolver
+    if template is not None:
+        speaker = PromptSolver(model, template)
+    else:
+        function = Binding(importer.find(source.function, owner), cases, owner, checks=False)
+        chats = experiment.conversation is not None
+        if chats and "input" not in function.columns:
+            raise PromptlabError(
+                f"{owner}: the function would not see the conversation. Let it take `input`."
+            )
+        speaker = FunctionSolver(function, source.concurrency, model.timeout or 5 * TIMEOUT, chats=chats)
+    solver = (
+        ExchangeSolver(speaker, side, experiment, cases, importer) if experiment.has_exchanges else speaker
+    )
+    return Variant(name, None if template is None else model, solver)
 
 
 def _answers_column(cases: Frame, name: str, side: str) -> str:
