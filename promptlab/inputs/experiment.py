@@ -15,6 +15,7 @@ from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath
 from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.exchanges import Conversation, ToolResult
 from promptlab.inputs.schema import NUMBER, BadKey, Versioned
 from promptlab.inputs.settings import Amount, Count, Limit, Model, Thresholds
 from promptlab.inputs.sources import Source, grid, is_grid
@@ -58,6 +59,9 @@ class Experiment(Versioned):
     baseline_run: Path | None = None
     thresholds: Thresholds = Field(default_factory=Thresholds)
     judge_prompt: Source | None = None
+    tool_results: dict[str, ToolResult] = Field(default_factory=dict)
+    max_steps: Count = 8
+    conversation: Conversation | None = None
 
     _path: Path | None = PrivateAttr(None)
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
@@ -99,6 +103,8 @@ class Experiment(Versioned):
             raise BadKey("candidate", "give either `candidate` or `candidates`, as in {file: prompts/v2.md}.")
         if BASELINE in self.candidates:
             raise BadKey("candidates", f'"{BASELINE}" names the other side. Rename that candidate.')
+        if "max_steps" in self.model_fields_set and not self.tool_results:
+            raise BadKey("max_steps", "no tool is run without `tool_results`. Add those, or remove this.")
         for name, count in Counter(dimension.id for dimension in self.dimensions).items():
             if count > 1:
                 raise BadKey("dimensions", f'the id "{name}" is used {count} times. Give each its own.')
@@ -167,6 +173,17 @@ class Experiment(Versioned):
         # Settings such as tools or a short max_tokens suit the answers, not a verdict.
         own = {key for key in model.settings if not key.startswith(_CONNECTION)}
         return Model(**model.model_dump(exclude=own))
+
+    @property
+    def has_exchanges(self) -> bool:
+        return bool(self.tool_results or self.conversation)
+
+    @property
+    def user_model(self) -> Model | None:
+        """The model that plays the user, if one does. It is the same for every side."""
+        if self.conversation and self.conversation.user:
+            return self.conversation.model or self.judge_model
+        return None
 
     def model_of(self, side: str) -> Model:
         return self.sources[side].model or self.model

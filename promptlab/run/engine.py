@@ -11,7 +11,7 @@ import pandas as pd
 
 from promptlab.cases.cells import Frame
 from promptlab.errors import PromptlabError, listing
-from promptlab.graders.base import Answered, Grader, Output, Score
+from promptlab.graders.base import FRESH_FOR, Answered, Grader, Output, Score
 from promptlab.inputs.prompts import Case
 from promptlab.models.loop import together
 from promptlab.models.session import Session
@@ -30,10 +30,8 @@ from promptlab.stats.verdicts import (
     at_worst,
 )
 
-FRESH_FOR = 24 * 3600
-"""The seconds by which two answers may differ in age. The model behind a name can change overnight."""
 TIMED_TOGETHER = 600
-"""The same where their latencies are compared, since a server's load changes by the hour."""
+"""In place of FRESH_FOR where latencies are compared, since a server's load changes by the hour."""
 
 # A side that fails on 9% of cases gets through 20 one time in seven, and through this many one time in forty.
 _ALWAYS_ANSWERS = 40

@@ -28,6 +28,7 @@ from promptlab.models.budget import Budget, Spend
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
 from promptlab.run.engine import Engine
+from promptlab.run.exchange import exchange_settings
 from promptlab.run.record import Run, RunInfo
 from promptlab.run.variants import ColumnSolver, Variant, build_variant
 
@@ -212,6 +213,8 @@ class Setup:
     ) -> T:
         """Do work that calls these models, within the experiment's budget, and wait for it."""
         budget = Budget(self.experiment.max_calls, self.experiment.max_cost)
+        if self.experiment.user_model:
+            models = [*models, self.experiment.user_model]
 
         async def in_session() -> T:
             session = Session(
@@ -235,10 +238,9 @@ class Setup:
             name: str(source) for name, source in experiment.sources.items() if self.prompts[name] is None
         }
         rows = [case.row for case in case_list(self.frame)]
-        parts: list[Any] = [self.prompts, sources, self.settings, experiment.repeats, rows]
-        # Left out when empty, so that earlier runs keep their hash.
         sent = [experiment.case_system, *(self.frame.provenance.roles.get(role) for role in EXTRAS)]
-        answers = digest([*parts, sent] if any(sent) else parts)
+        parts = [self.prompts, sources, self.settings, experiment.repeats, rows, sent]
+        answers = digest([*parts, *exchange_settings(experiment)])
         if not dimensions:
             return answers
         criteria = [dimension.model_dump(exclude={"why"}) for dimension in dimensions]
