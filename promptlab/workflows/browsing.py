@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from promptlab.cases.cells import Frame, as_text
+from promptlab.cases.cells import Frame, as_text, column_key
 from promptlab.cases.loading import input_text
 from promptlab.cases.roles import ROLES
 from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean
-from promptlab.report.page import Badge, Block, Card, Heading, Plots, Table, Text, percent, span
+from promptlab.graders.transcript import turns_of, written
+from promptlab.report.page import Badge, Block, Card, Heading, Plots, Table, Text, Turn, percent, span
 from promptlab.report.result import Presentable, drawing
 from promptlab.stats.outcomes import POINTS
 from promptlab.stats.verdicts import find
@@ -26,6 +27,39 @@ EXPLORATORY = (
     "Exploratory: among many slices some will look changed by luck, and none enters the decision. "
     "Confirm a suspicion on new cases."
 )
+_REASON_COLUMNS = ("reason", "reasoning", "rationale", "explanation", "justification")
+
+
+@dataclass(frozen=True)
+class Side:
+    """One answer as people read it. An exchange has its ``turns`` too."""
+
+    label: str
+    text: str
+    turns: Sequence[Turn]
+    failed: bool
+
+
+def sides_of(outputs: pd.DataFrame) -> dict[tuple[str, str], list[Side]]:
+    """By case and variant, with one for each repeat."""
+    found = defaultdict(list)
+    repeated = outputs["repeat"].max() > 0
+    columns = ["id", "variant", "repeat", "text", "error", "messages", "transcript"]
+    for case, variant, repeat, text, error, messages, transcript in zip(
+        *_lists(outputs.reindex(columns=columns), *columns), strict=True
+    ):
+        label, failed = f"{variant}, repeat {repeat + 1}" if repeated else variant, not isinstance(text, str)
+        if failed:
+            label, text = f"{label} failed", as_text(error)
+        turns = []
+        if isinstance(transcript, str):
+            # A run keeps no messages where they would only repeat the text.
+            turns = turns_of(messages) if isinstance(messages, list) else []
+            if failed or not turns:
+                turns.append(Turn("Error" if failed else "Assistant", text))
+            text = written(turns)
+        found[case, variant].append(Side(label, text, turns, failed))
+    return found
 
 
 class Browser:
@@ -44,7 +78,7 @@ class Browser:
         preference = rows["dimension"].map({name: finding.final.value for name, finding in findings.items()})
         return rows.iloc[np.lexsort(np.array([preference, safe, ~rows["ungraded"], ~rows["failed"]], float))]
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """The case columns to filter or slice by."""
         cases, about = self._result.cases, self._result.about
@@ -139,13 +173,14 @@ class Browser:
                 case,
                 [(Badge(outcome), dimension) for dimension, outcome in found],
                 self.given(case),
-                [side for variant in self._variants for side in self._answers[case, variant]],
+                [(side.label, side.text) for side in self._sides(case)],
                 [
                     (f"{name}, {order}" if order else name, text)
                     for name, _ in found
                     for order, text in reasons[case, name]
                 ],
-                self.context(case),
+                [*self.context(case), *self._other_columns(case)],
+                self.transcripts(case),
             )
             for case, found in entries.items()
         ]
@@ -156,7 +191,7 @@ class Browser:
             {"id": case, "dimension": dimension, "outcome": outcome, "flipped": flipped}
             | {"input": input_text(self._cases.get(case, {}).get("input"))}
             | {
-                role: "\n\n".join(text for _, text in self._answers[case, variant])
+                role: "\n\n".join(side.text for side in self._answers[case, variant])
                 for role, variant in zip(("baseline", "candidate"), self._variants, strict=True)
             }
             | {
@@ -188,6 +223,22 @@ class Browser:
     def context(self, case: str) -> list[tuple[str, str]]:
         return [("Context", context)] if (context := self._cases.get(case, {}).get("context")) else []
 
+    def answer(self, case: str, variant: str) -> str:
+        """That side's first answer, whole."""
+        return next(side.text for side in self._answers[case, variant] if not side.failed)
+
+    def transcripts(self, case: str) -> dict[str, Sequence[Turn]]:
+        return {side.text: side.turns for side in self._sides(case) if side.turns}
+
+    def _sides(self, case: str) -> list[Side]:
+        return [side for variant in self._variants for side in self._answers[case, variant]]
+
+    def _other_columns(self, case: str) -> list[tuple[str, str]]:
+        row = self._cases.get(case, {})
+        lines = [f"{column}: {text}" for column in self.columns if (text := as_text(row.get(column)))]
+        # A case with no input is shown by its columns already.
+        return [("Other columns", "\n".join(lines))] if lines and row.get("input") else []
+
     @property
     def _variants(self) -> tuple[str, str]:
         return self._result.baseline, self._result.candidate
@@ -198,47 +249,33 @@ class Browser:
         return {} if cases is None else {row["id"]: row for row in cases.to_dict("records")}
 
     @cached_property
-    def _answers(self) -> dict[tuple[str, str], list[tuple[str, str]]]:
-        answers = defaultdict(list)
-        if (outputs := self._result.outputs) is not None:
-            repeated = outputs["repeat"].max() > 0
-            for case, variant, repeat, text, error in zip(
-                *_lists(outputs, "id", "variant", "repeat", "text", "error"), strict=True
-            ):
-                label = f"{variant}, repeat {repeat + 1}" if repeated else variant
-                answers[case, variant].append(
-                    (label, text) if isinstance(text, str) else (f"{label} failed", as_text(error))
-                )
-        return answers
+    def _answers(self) -> dict[tuple[str, str], list[Side]]:
+        return defaultdict(list) if self._result.outputs is None else sides_of(self._result.outputs)
 
     @cached_property
     def _searchable(self) -> dict[str, str]:
-        def texts(case: str) -> list[tuple[str, str]]:
-            return [
-                ("", case),
-                *self.given(case),
-                *(side for v in self._variants for side in self._answers[case, v]),
-            ]
-
-        return {
-            case: "\n".join(text for _, text in texts(case)).casefold()
-            for case in self._ordered["id"].unique()
-        }
+        found = {}
+        for case in self._ordered["id"].unique():
+            given = [text for _, text in [*self.given(case), *self.context(case), *self._other_columns(case)]]
+            found[case] = "\n".join([case, *given, *(side.text for side in self._sides(case))]).casefold()
+        return found
 
     def _reasons(self, rows: pd.DataFrame) -> dict[tuple[str, str], list[tuple[str, str]]]:
         """What the grader said of each case and dimension, in each order."""
         scores = self._result.scores[self._result.scores["id"].isin(rows["id"].unique())]
         found: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
-        columns = _lists(scores, "id", "dimension", "variant", "against", "value", "reason", "error")
-        for case, dimension, first, second, value, reason, error in zip(*columns, strict=True):
+        reasons = [column for column in scores.columns if column_key(column) in _REASON_COLUMNS]
+        columns = _lists(scores, "id", "dimension", "variant", "against", "value", "error", *reasons)
+        for case, dimension, first, second, value, error, *said in zip(*columns, strict=True):
+            reason = " ".join(filter(None, map(as_text, said)))
             if pd.isna(value):
                 entry = ("", as_text(error)) if as_text(error) else (f"{first} first", "No verdict.")
             elif pd.isna(second):
                 mark = {1: "Passes.", 0: "Fails."}.get(value, f"Scores {value:g}.")
-                entry = (first, f"{mark} {as_text(reason)}")
+                entry = (first, f"{mark} {reason}")
             else:
                 winner = f"{first if value > 0.5 else second} won." if value != 0.5 else "Tie."
-                entry = (f"A = {first}", f"{winner} {as_text(reason)}".strip())
+                entry = (f"A = {first}", f"{winner} {reason}".strip())
             if entry not in found[case, dimension]:
                 found[case, dimension].append(entry)
         return found
