@@ -91,13 +91,14 @@ class Run:
             reason=self.scores["reason"].astype(object).mask(blank, "The answer is empty."),
         )
 
-    def answers(self, variant: str) -> dict[str, str]:
-        """One variant's first answer to each case."""
+    def answers(self, variant: str, *, whole: bool = False) -> dict[str, str]:
+        """One variant's first answer to each case. With ``whole``, an exchange gives its transcript."""
         if self.outputs is None:
             return {}
         rows = self.outputs[(self.outputs["variant"] == variant) & self.outputs["text"].notna()]
         rows = rows.drop_duplicates("id")
-        return dict(zip(rows["id"].tolist(), rows["text"].tolist(), strict=True))
+        texts = rows["transcript"].fillna(rows["text"]) if whole and "transcript" in rows else rows["text"]
+        return dict(zip(rows["id"].tolist(), texts.tolist(), strict=True))
 
 
 def outputs_frame(outputs: Sequence[Output]) -> Frame:

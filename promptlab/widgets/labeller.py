@@ -63,7 +63,8 @@ class Labeller(Panel):
         case = self._current.id
         sides = [("Left", self._current.left), ("Right", self._current.right)]
         given = [("Criterion", self._criteria.get(dimension) or dimension), *result.browser.given(case)]
-        self._pair.show(Cards([Card(case, [], given, sides, folded=result.browser.context(case))]))
+        folded, transcripts = result.browser.context(case), result.browser.transcripts(case)
+        self._pair.show(Cards([Card(case, [], given, sides, folded=folded, transcripts=transcripts)]))
 
     def _choose(self, choice: str) -> None:
         if self._current:

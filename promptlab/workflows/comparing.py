@@ -27,6 +27,7 @@ from promptlab.stats.sampling import uniform_hash
 from promptlab.suggest.changes import PromptDiff
 from promptlab.suggest.dimensions import MOST, ranked_dimensions, tailored, with_grader
 from promptlab.workflows.comparison import REQUIREMENTS, Comparison, Requirement
+from promptlab.workflows.browsing import sides_of
 from promptlab.workflows.labelling import read_labels
 from promptlab.workflows.labels import check_labels
 from promptlab.workflows.runs import labelled
@@ -233,13 +234,11 @@ class Sample(Presentable):
     outputs: pd.DataFrame
 
     def blocks(self, *, full: bool) -> list[Block]:
-        sides = [
-            (row["variant"], row["text"])
-            if pd.isna(row["error"])
-            else (f"{row['variant']} failed", row["error"])
-            for row in self.outputs.to_dict("records")
-        ]
-        return [Cards([Card(self.case.id, [], [("Input", self.case.question)], sides)])]
+        found = [side for repeats in sides_of(self.outputs).values() for side in repeats]
+        sides = [(side.label, side.text) for side in found]
+        transcripts = {side.text: side.turns for side in found if side.turns}
+        given = [("Input", self.case.question)]
+        return [Cards([Card(self.case.id, [], given, sides, transcripts=transcripts)])]
 
 
 def try_case(

@@ -189,7 +189,7 @@ class Comparison(Pair):
             hashes = {
                 (variant, case): answer_hash(text)
                 for variant in [self.baseline, *self.by_candidate]
-                for case, text in self.answers(variant).items()
+                for case, text in self.run.answers(variant, whole=True).items()
             }
             for side in "ab":
                 rows[f"{side}_hash"] = [

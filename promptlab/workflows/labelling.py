@@ -205,7 +205,7 @@ class LabelBook:
         # Skipping it would leave a gap in the random sample, after which no label counts.
         self._check_answered(case)
         variants = {"baseline": result.baseline, "candidate": result.candidate}
-        left, right = (result.answers(variants[side])[case] for side in self._sides(dimension, case))
+        left, right = (result.browser.answer(case, variants[side]) for side in self._sides(dimension, case))
         return BlindPair(case, left, right)
 
     def choose(self, dimension: str, pair: BlindPair, choice: str) -> None:

@@ -81,7 +81,7 @@ class Pair(Result):
     def answer_hashes(self) -> dict[str, tuple[str, str]]:
         """For each case, the hashes of the baseline's and the candidate's first answers."""
         if self.outputs is not None:
-            old, new = self.answers(self.baseline), self.answers(self.candidate)
+            old, new = (self.run.answers(side, whole=True) for side in (self.baseline, self.candidate))
             return {
                 case: (answer_hash(old[case]), answer_hash(new[case])) for case in old.keys() & new.keys()
             }
