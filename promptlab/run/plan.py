@@ -43,6 +43,8 @@ class Plan(Presentable):
     first_requests: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each side with a prompt, the messages and any tools that are sent for the first case."""
     unused_columns: list[str] = field(default_factory=list)
+    fewest_calls: int | None = None
+    """Where the length of an exchange is not known, ``calls`` is the most and this the fewest."""
 
     @property
     def calls(self) -> int:
@@ -61,6 +63,7 @@ class Plan(Presentable):
         totals = {name: int(self.steps[name].sum()) for name in _COUNTS}
         names = [
             "cost",
+            "fewest_calls",
             "n_cases",
             "detectable_preference",
             "columns",
@@ -78,6 +81,9 @@ class Plan(Presentable):
         if self.cost != 0:
             amount = "at an unknown price" if self.cost is None else f"about {dollars(self.cost)}"
         needed = f"Up to {count(self.calls, 'new call')}, {amount}" if self.calls else "No new calls"
+        if self.fewest_calls is not None and self.fewest_calls < self.calls:
+            needed = f"From {self.fewest_calls:,} to {count(self.calls, 'new call')}, {amount}"
+            needed += " at most" if self.cost else ""
         blocks: list[Block] = [Text(f"{needed}; {self.cached_calls:,} cached.")]
         if rows := [_step_row(step) for step in self.steps.to_dict("records")]:
             blocks.append(Table(["Step", "Model", "New calls", "Cached", "Tokens in / out", "Price"], rows))
@@ -135,6 +141,22 @@ class _DryRun(Session):
         super().__init__(experiment.folder, [], loop.Monitor(), Budget(None, None), refresh=refresh)
         self.unsent: dict[str, Request] = {}
         self._outside = 0
+        self._experiment = experiment
+
+    def most_calls(self, request: Request) -> int:
+        """A stand-in calls no tool, where the model may do so until its steps run out."""
+        looping = self._experiment.tool_results and "tools" in request.settings
+        return self._experiment.max_steps if looping else 1
+
+    def fewest_calls(self) -> int | None:
+        if not self._experiment.has_exchanges:
+            return None
+        # A played user may stop at any turn, and what follows a function's result may be cached.
+        every_turn = not self._outside and not self._experiment.user_model
+        return sum(
+            _STAND_IN not in str(request.messages) or (every_turn and not request.judging)
+            for request in self.unsent.values()
+        )
 
     async def fetch(self, request: Request, schema: Schema) -> Reply:
         self.unsent[request.key] = request
@@ -163,7 +185,8 @@ def dry_run(
             await rehearsal.answer_and_grade(session)
         return session
 
-    steps = _steps(loop.run(rehearse()), Request(experiment.model, []).output_tokens)
+    session = loop.run(rehearse())
+    steps = _steps(session, Request(experiment.model, []).output_tokens)
     case, requests = engine.cases[0], {}
     for task in tasks:
         if isinstance(task.grader, PairwiseGrader | PassFailGrader):
@@ -178,7 +201,7 @@ def dry_run(
     plan = Plan(
         steps, len(engine.cases), setup.frame.provenance.roles, list(dict.fromkeys(names)), requests, warnings
     )
-    return replace(plan, first_requests=setup.first_requests(case), unused_columns=setup.unused_columns)
+    return replace(plan, first_requests=setup.first_requests(case), unused_columns=setup.unused_columns, fewest_calls=session.fewest_calls())
 
 
 def _steps(session: _DryRun, answer_tokens: int) -> pd.DataFrame:
@@ -186,7 +209,8 @@ def _steps(session: _DryRun, answer_tokens: int) -> pd.DataFrame:
     for request in session.unsent.values():
         read = request.input_tokens + str(request.messages).count(_STAND_IN) * answer_tokens
         cost = price(request.model, read, request.output_tokens)
-        rows.append((request.judging, request.model.name, 1, 0, read, request.output_tokens, cost))
+        row = (request.judging, request.model.name, 1, 0, read, request.output_tokens, cost)
+        rows += [row] * session.most_calls(request)
     calls = pd.DataFrame(rows, columns=["step", "model", *_COUNTS, "cost"]).astype({"cost": float})
     calls["step"] = calls["step"].map({False: "answering", True: "judging"})
     unpriced = calls["cost"].isna().groupby([calls["step"], calls["model"]]).transform("any")
