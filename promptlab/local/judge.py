@@ -75,8 +75,10 @@ class _Entailment(Pointwise):
         self._model = model
 
     async def mark(self, session: Session, case: Case, output: Output) -> Score:
+        # A reference is for the last answer, but no turn may go beyond the context.
+        turns = output.turns[-1:] if self.dimension.grader == "reference" else output.turns
         try:
-            check = _check_for(self.dimension, case, output.text or "")
+            check = _check_for(self.dimension, case, "\n\n".join(turns))
         except entailment.NotEnglish as error:
             raise CallError(str(error)) from None
         probabilities = []
