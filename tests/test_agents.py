@@ -240,6 +240,12 @@ def test_blame_finds_the_edit_that_skips_a_tool(server, experiment):
     assert pl.blame(path, "tools", progress=False).culprits["text"].tolist() == [harm]
 
 
+def test_stopping_early_saves_whole_conversations(experiment):
+    result = compare(experiment(100, conversation={"turns": "later"}), stop_early=True)
+    assert result.decision == "WORSE"
+    assert result.outputs["id"].nunique() < 100
+
+
 def test_the_keys_count_for_the_fingerprint_and_their_columns_for_units(experiment):
     changes = [{}, {"max_steps": 2}, {"tool_results": RESULTS | {"cancel": {"text": "No."}}}]
     changes += [{"conversation": c} for c in ({"turns": "later"}, PLAYED, PLAYED | {"max_turns": 4})]
