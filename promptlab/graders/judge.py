@@ -19,6 +19,9 @@ from promptlab.models.session import Session
 SIMILARITY = Dimension(id="(similarity)", description="Means the same as the reference.", grader="reference")
 """The gate's own dimension."""
 
+CERTAIN = 0.9
+"""The gate records this and above as 1: KS would take a move from 0.997 to 0.992 for drift."""
+
 _LEAD, _MOST_VOTES = 2, 6
 # Each further vote is a request of its own, under a number that no repeat has.
 _VOTE_NUMBERS = 1000

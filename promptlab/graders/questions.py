@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -45,6 +46,18 @@ references, score against the nearest.
 Set drift_flag if the meaning has changed, and say how in drift_reason.
 {_SIMILARITY_REPLY}"""
 PLACEHOLDERS = ("[QUESTION]", "[REFERENCE_ANSWER]", "[NEW_ANSWER]", "[ACCEPTABLE_VARIANCE]")
+
+# A question for one token: its system message, and its last line.
+_YES_OR_NO = "Reply with one letter: A for yes, B for no."
+BETTER = (_PAIRWISE.partition(" Call it a tie")[0], "Reply with one letter, A or B.")
+PASSES = (_PASS_FAIL.partition("\nReply with")[0], _YES_OR_NO)
+SAME = (
+    "You check a new answer to a question against reference answers, each of which is correct.\n"
+    f"{_QUOTING}\nWeigh facts and intent, not wording.",
+    "Does the new answer give the same answer to the question as a reference, with no fact changed?\n\n"
+    + _YES_OR_NO,
+)
+_ONE_TOKEN = {"temperature": 0, "max_tokens": 1, "logprobs": True, "top_logprobs": 20}
 
 
 def _spelled_as_asked(winner: Any) -> Any:
@@ -139,6 +152,30 @@ def similarity_request(
         judging=True,
         quoted=(disguise(answer),),
     )
+
+
+def one_token(request: Request, question: tuple[str, str]) -> Request:
+    """The same material, with a question whose reply is A or B."""
+    system, last = question
+    messages = _chat(system, f"{request.messages[-1]['content']}\n\n{last}")
+    return replace(request, messages=messages, defaults=_ONE_TOKEN)
+
+
+def probe_request(judge: Model) -> Request:
+    material = _quoted([("answer_A", "2 + 2 = 4"), ("answer_B", "2 + 2 = 5")], [])
+    return one_token(Request(judge, _chat("", f"{material}\n\nWhich is right?"), judging=True), BETTER)
+
+
+def reason_request(verdict: Request) -> Request:
+    """Ask why the answer failed, or why the first of two won."""
+    pair = len(verdict.quoted) > 1
+    why = "answer A is better" if pair else "the answer falls short"
+    turns = [
+        {"role": "assistant", "content": "A" if pair else "B"},
+        {"role": "user", "content": f"Now say in one sentence why {why}."},
+    ]
+    defaults = {"temperature": 0, "max_tokens": 80}
+    return replace(verdict, messages=[*verdict.messages, *turns], defaults=defaults)
 
 
 def _filled(own_prompt: str, texts: Sequence[str]) -> Messages:

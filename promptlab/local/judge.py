@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Grader, Output, Pointwise, Score
-from promptlab.graders.judge import SIMILARITY, Judge, ModelJudge
+from promptlab.graders.judge import CERTAIN, SIMILARITY, Judge, ModelJudge
+from promptlab.graders.probability import ProbabilityJudge
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.settings import HOSTED_JUDGE, Model
@@ -15,7 +16,8 @@ from promptlab.local import entailment, nli
 from promptlab.models.request import CallError, Request
 from promptlab.models.session import Session
 
-_CERTAIN = 0.9
+KEYLESS_JUDGE = "`judge: {name: local/HuggingFaceTB/SmolLM3-3B}`, which needs no key and downloads 6.2 GB"
+
 _TASTE = re.compile(
     r"\b(tone|style|polite|friendl|warm|empath|helpful|relevan|clarity|fluen|concis|readab|engag|creativ"
     r"|citation|tool|bug|gramma|spelling|punctuat)"
@@ -28,7 +30,15 @@ _AGAINST_CONTEXT = re.compile(
 
 
 def judge_for(model: Model) -> Judge:
-    return EntailmentJudge(model) if model.local else ModelJudge(model)
+    if model.name == "local":
+        if model.verdict:
+            raise PromptlabError(
+                f"The small local judge takes no `verdict`. Remove it, or set {KEYLESS_JUDGE}."
+            )
+        return EntailmentJudge(model)
+    if model.verdict == "probability" or (model.local and model.verdict is None):
+        return ProbabilityJudge(model)
+    return ModelJudge(model)
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ class EntailmentJudge:
     writes: bool = False
 
     def obstacle(self, dimension: Dimension, columns: Collection[str]) -> str | None:
-        remedy = f"Set a judge such as `{HOSTED_JUDGE}`."
+        remedy = f"Set a judge such as `{HOSTED_JUDGE}`, or {KEYLESS_JUDGE}."
         factual = _AGAINST_REFERENCE if dimension.grader == "reference" else _AGAINST_CONTEXT
         if not factual.search(dimension.wording) or _TASTE.search(dimension.wording):
             return (
@@ -90,8 +100,7 @@ class _Entailment(Pointwise):
         score = output.score(found.value, found.reason, judge=f"{nli.version()} scoring {entailment.VERSION}")
         if self.dimension is not SIMILARITY:
             return replace(score, value=float(found.value >= entailment.PASS))
-        # KS would take a move from 0.997 to 0.992 for drift, though it is only a change of wording.
-        return replace(score, value=1.0) if found.value >= _CERTAIN else score
+        return replace(score, value=1.0) if found.value >= CERTAIN else score
 
 
 def _check_for(dimension: Dimension, case: Case, answer: str) -> entailment.Check:
