@@ -1,102 +1,46 @@
-"""The keyless sender: requests wait a moment, and then the small models answer them in batches."""
+"""The keyless sender: requests wait a moment, and then the local models answer them in batches."""
 
 import asyncio
-import functools
 import json
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from promptlab.cases.loading import message_text
 from promptlab.errors import PromptlabError, import_extra, listing
 from promptlab.inputs.settings import Model
-from promptlab.local import hub, nli
+from promptlab.local import chat, hub, nli
 from promptlab.models.request import CallError, Reply, Request
-from promptlab.models.responses import answer_text
 
 NAME = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = {"max_tokens", "temperature", "top_p", "seed"}
-MAX_TOKENS = 128
 
-_BATCH_TOKENS = 12_000
-
-
-@functools.cache
-def _load() -> tuple[Any, Any]:
-    return hub.load(NAME, "AutoModelForCausalLM")
+# A large batch takes little longer than a small one, but the first cases should be done in seconds.
+_BATCHES = (4, 16, 48)
 
 
-def write(requests: list[Request], abandoned: Callable[[], bool]) -> list[Reply | CallError]:
-    """Answer requests that share their settings. Decoding is greedy unless a temperature is set."""
-    tokenizer, model = _load()
-    room = model.config.max_position_embeddings - (requests[0].output_limit or MAX_TOKENS)
-    prompts = [_encode(tokenizer, request) for request in requests]
-    fitting = [prompt for prompt in prompts if len(prompt) <= room]
-    size = max(1, _BATCH_TOKENS // max(map(len, fitting), default=1))
-    replies = iter(
-        [
-            r
-            for i in range(0, len(fitting), size)
-            for r in _generate(fitting[i : i + size], requests[0], abandoned)
-        ]
-    )
-    too_long = CallError(f"The input is too long for the local model, which reads {room:,} tokens.")
-    return [next(replies) if len(prompt) <= room else too_long for prompt in prompts]
+@dataclass(frozen=True)
+class _Job:
+    request: Request
+    source: hub.Source
+    reply: "asyncio.Future[Reply]"
+
+    @property
+    def grades(self) -> bool:
+        """Whether it takes one pass through a model, and no writing."""
+        return bool(self.request.pairs) or "logprobs" in self.request.settings
+
+    @property
+    def kind(self) -> str:
+        """Requests of one kind can share the work of reading their opening."""
+        request = self.request
+        opening = str([m for m in request.messages[:1] if m["role"] == "system"])[:80]
+        case = sorted(request.quoted) or request.key if self.grades else None
+        return str([self.source, request.settings, request.repeat, request.judging, opening, case])
 
 
-def _encode(tokenizer: Any, request: Request) -> list[int]:
-    turns = [{"role": m["role"], "content": message_text(m)} for m in request.messages]
-    text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    return list(tokenizer(text.encode(errors="replace").decode(), verbose=False)["input_ids"])
-
-
-def _generate(prompts: list[list[int]], request: Request, abandoned: Callable[[], bool]) -> list[Reply]:
-    torch, (tokenizer, model) = import_extra("torch", "local"), _load()
-    settings, end, limit = request.settings, tokenizer.eos_token_id, request.output_limit or MAX_TOKENS
-    sampling = (
-        {"temperature": float(settings["temperature"]), "top_p": settings.get("top_p", 1.0)}
-        if settings.get("temperature")
-        else {}
-    )
-    if "seed" in settings:
-        torch.manual_seed(settings["seed"] + request.repeat)
-    # The opening that all prompts share is read once. Padding goes after it, where it is masked out.
-    shared = next((i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), None)
-    shared = min(map(len, prompts)) - 1 if shared is None else shared
-    width = max(map(len, prompts))
-    ids = [p[:shared] + [end] * (width - len(p)) + p[shared:] for p in prompts]
-    mask = [[1] * shared + [0] * (width - len(p)) + [1] * (len(p) - shared) for p in prompts]
-    with torch.inference_mode():
-        past = model(torch.tensor([ids[0][:shared]]), logits_to_keep=1).cache
-        past.batch_repeat_interleave(len(prompts))
-        output = model.generate(
-            torch.tensor(ids),
-            attention_mask=torch.tensor(mask),
-            cache=past,
-            max_new_tokens=limit,
-            do_sample=bool(sampling),
-            pad_token_id=end,
-            stopping_criteria=[lambda ids, scores, **_: torch.full((len(ids),), abandoned())],
-            **sampling,
-        )
-    written = [row[: row.index(end)] if end in row else row for row in output[:, width:].tolist()]
-    texts = [tokenizer.decode(new, skip_special_tokens=True).strip() for new in written]
-    return [
-        Reply(
-            answer_text(text),
-            hub.version(NAME),
-            len(prompt),
-            len(new),
-            truncated=len(new) >= limit,
-            message={"role": "assistant", "content": text},
-        )
-        for text, prompt, new in zip(texts, prompts, written, strict=True)
-    ]
-
-
-_BATCH = 32
-_waiting: list[tuple[Request, "asyncio.Future[Reply]"]] = []
+_waiting: dict[str, list[_Job]] = {}
 _workers: set["asyncio.Task[None]"] = set()
 
 
@@ -104,60 +48,91 @@ class LocalSender:
     # There is no server to overload, and full batches are the quickest.
     remote, capacity = False, 16_384
 
+    def __init__(self, folder: Path = Path()) -> None:
+        """A model's folder is relative to ``folder``."""
+        self._folder = folder
+
+    def _source(self, model: Model) -> hub.Source:
+        name = model.name.partition("/")[2]
+        if model.name == "local":
+            return NAME
+        if name and (path := self._folder / Path(name).expanduser()).is_dir():
+            return path.resolve()
+        if not name or name.startswith((".", "/", "~")):
+            raise PromptlabError(
+                f"{model.name}: there is no such folder, from {self._folder}. Write local/FOLDER, or "
+                "local/ORG/MODEL for a model on Hugging Face."
+            )
+        return name
+
     def prepare(self, model: Model) -> None:
-        if unknown := model.settings.keys() - SETTINGS:
+        if unknown := [*(model.settings.keys() - SETTINGS), *(["api_base"] if model.api_base else [])]:
             raise PromptlabError(
                 f"The local model cannot use {listing(unknown)}. It takes {listing(sorted(SETTINGS))}."
             )
         import_extra("torch", "local")
         import_extra("transformers", "local")
+        if model.name != "local":
+            hub.version(self._source(model))
+
+    def outdated(self, model: Model, reply: Reply) -> bool:
+        """Whether the model's folder has held other weights since this reply."""
+        source = self._source(model)
+        return isinstance(source, Path) and reply.model != hub.version(source)
 
     async def send(self, request: Request) -> Reply:
-        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        _waiting.append((request, reply))
+        job = _Job(request, self._source(request.model), asyncio.get_running_loop().create_future())
+        _waiting.setdefault(job.kind, []).append(job)
         if all(worker.done() for worker in _workers):
             _workers.clear()
             _workers.add(asyncio.create_task(_work()))
-        return await reply
+        return await job.reply
 
     def close(self) -> None:
         """The models stay loaded for the next run."""
 
 
 async def _work() -> None:
-    await asyncio.sleep(0.05)
-    while waiting := [item for item in _waiting if not item[1].done()]:
-        batch = [item for item in waiting if _kind(item[0]) == _kind(waiting[0][0])][:_BATCH]
-        _waiting[:] = waiting
-        requests, futures = [request for request, _ in batch], [future for _, future in batch]
-        results: Sequence[Reply | Exception]
-        try:
-            # Not a daemon thread: torch aborts the process if Python exits in the middle of an operation.
-            results = await asyncio.to_thread(_run, requests, lambda f=futures: all(x.done() for x in f))  # type: ignore[misc]
-        except Exception as error:
-            results = [error] * len(batch)
-        for future, result in zip(futures, results, strict=True):
-            if not future.done():
-                future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
-    _waiting.clear()
+    turns: Counter[str] = Counter()
+    while _waiting:
+        if not any(jobs[0].grades for jobs in _waiting.values()):
+            # The answers just given are on their way back, to be graded.
+            await asyncio.sleep(0.05)
+        # Grading goes first, since it finishes a case. Then the sides take turns.
+        kind = min(_waiting, key=lambda kind: (not _waiting[kind][0].grades, turns[kind]))
+        jobs = [job for job in _waiting.pop(kind) if not job.reply.done()]
+        if not jobs:
+            continue
+        if not jobs[0].grades:
+            size = _BATCHES[min(turns[kind], len(_BATCHES) - 1)]
+            turns[kind] += 1
+            if jobs[size:]:
+                jobs, _waiting[kind] = jobs[:size], jobs[size:]
+        await _answer(jobs)
 
 
-def _kind(request: Request) -> object:
-    # Requests with the same opening can share the work of reading it.
-    opening = [m for m in request.messages[:1] if m["role"] == "system" and not request.pairs]
-    return bool(request.pairs), request.settings, request.repeat, str(opening)[:80]
+async def _answer(jobs: list[_Job]) -> None:
+    results: Sequence[Reply | Exception]
+    try:
+        # Not a daemon thread: torch aborts the process if Python exits in the middle of an operation.
+        results = await asyncio.to_thread(_run, jobs)
+    except Exception as error:
+        results = [error] * len(jobs)
+    for job, result in zip(jobs, results, strict=True):
+        if job.reply.done():
+            continue
+        if isinstance(result, Exception):
+            job.reply.set_exception(result)
+        else:
+            job.reply.set_result(result)
 
 
-def _run(requests: list[Request], abandoned: Callable[[], bool]) -> list[Reply | CallError]:
-    started = time.monotonic()
+def _run(jobs: list[_Job]) -> Sequence[Reply | CallError]:
+    requests, source = [job.request for job in jobs], jobs[0].source
     if requests[0].pairs:
-        results: list[Reply | CallError] = [_classify(r) for r in requests if not abandoned()]
-        results += [CallError("Stopped.")] * (len(requests) - len(results))
-    else:
-        results = write(requests, abandoned)
-    each = (time.monotonic() - started) / len(requests)
+        return [Reply(json.dumps(nli.classify(request.pairs)), nli.version()) for request in requests]
+    model = chat.loaded(source, hub.version(source))
+    started = time.monotonic()
+    results = model.answer(requests, lambda: all(job.reply.done() for job in jobs))
+    each = (time.monotonic() - started) / len(jobs)
     return [replace(result, latency=each) if isinstance(result, Reply) else result for result in results]
-
-
-def _classify(request: Request) -> Reply | CallError:
-    return Reply(json.dumps(nli.classify(request.pairs)), nli.version())
