@@ -15,6 +15,7 @@ from promptlab.cases.roles import ROLES
 from promptlab.cases.tables import find_column, place
 from promptlab.errors import PromptlabError, listing
 from promptlab.files import digest
+from promptlab.graders.probability import ProbabilityJudge
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import BASELINE, ExperimentLike, as_experiment
 from promptlab.inputs.forms import check_file, read_form
@@ -217,10 +218,13 @@ class Setup:
             models = [*models, self.experiment.user_model]
 
         async def in_session() -> T:
+            folder = self.experiment.folder
             session = Session(
-                self.experiment.folder, models, monitor, budget, dask, refresh=refresh, local=LocalSender()
+                folder, models, monitor, budget, dask, refresh=refresh, local=LocalSender(folder)
             )
             async with session:
+                if isinstance(self.judge, ProbabilityJudge) and any(m is self.judge.model for m in models):
+                    await self.judge.probe(session)
                 return await work(session)
 
         with loop.watching(progress) as monitor:
