@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import BaseModel
 
@@ -43,6 +43,11 @@ class _Turn:
 _turn: ContextVar[_Turn] = ContextVar("turn")
 
 
+class Local(Sender, Protocol):
+    def outdated(self, model: Model, reply: Reply) -> bool:
+        """Whether the model has changed on disk since this reply."""
+
+
 class Session:
     """Use it as an async context manager: leaving it waits for the calls in flight and stores them."""
 
@@ -55,7 +60,7 @@ class Session:
         dask: Any = None,
         *,
         refresh: bool = False,
-        local: Sender | None = None,
+        local: Local | None = None,
     ) -> None:
         """With ``refresh``, every call is made again, once, whatever the cache holds.
 
@@ -160,6 +165,8 @@ class Session:
     def _stored(self, request: Request, schema: Schema) -> Reply | None:
         reply = self.cache.get(request)
         if reply is None:
+            return None
+        if request.model.local and self._local and self._local.outdated(request.model, reply):
             return None
         if (
             self.only_current_versions
