@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -12,8 +13,11 @@ from promptlab.cases.chats import message_text
 from promptlab.cases.roles import roles_text
 from promptlab.graders.base import Answered
 from promptlab.graders.judge import PairwiseGrader, PassFailGrader
+from promptlab.graders.probability import ProbabilityJudge
+from promptlab.graders.questions import probe_request, reason_request
 from promptlab.inputs.experiment import Experiment
 from promptlab.inputs.prompts import Messages
+from promptlab.local.sender import LocalSender
 from promptlab.models import loop
 from promptlab.models.budget import Budget, dollars, price
 from promptlab.models.request import CallError, Reply, Request
@@ -21,6 +25,7 @@ from promptlab.models.session import Schema, Session
 from promptlab.report.page import Block, Heading, Quote, Table, Text, count, percent
 from promptlab.report.result import Presentable
 from promptlab.run.engine import Engine, Task
+from promptlab.run.reasons import MOST_REASONS
 from promptlab.run.setup import Setup
 
 _STAND_IN = "Here goes answer"
@@ -138,7 +143,8 @@ def _step_row(step: dict[Any, Any]) -> list[str]:
 
 class _DryRun(Session):
     def __init__(self, experiment: Experiment, *, refresh: bool) -> None:
-        super().__init__(experiment.folder, [], loop.Monitor(), Budget(None, None), refresh=refresh)
+        folder, local = experiment.folder, LocalSender(experiment.folder)
+        super().__init__(folder, [], loop.Monitor(), Budget(None, None), refresh=refresh, local=local)
         self.unsent: dict[str, Request] = {}
         self._outside = 0
         self._experiment = experiment
@@ -183,6 +189,14 @@ def dry_run(
         async with _DryRun(experiment, refresh=refresh) as session:
             session.salt = "dry run" if fresh else ""
             await rehearsal.answer_and_grade(session)
+            if isinstance(setup.judge, ProbabilityJudge) and engine.judged:
+                verdicts = [request for request in session.unsent.values() if request.judging]
+                for request in [
+                    probe_request(setup.judge.model),
+                    *map(reason_request, verdicts[:MOST_REASONS]),
+                ]:
+                    with suppress(CallError):
+                        await session.ask(request)
         return session
 
     session = loop.run(rehearse())

@@ -13,12 +13,14 @@ from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, as
 from promptlab.inputs.prompts import Case
 from promptlab.inputs.settings import HOSTED_JUDGE
 from promptlab.models.loop import Monitor
+from promptlab.models.session import Session
 from promptlab.report.page import Block, Card, Cards, count
 from promptlab.report.result import Presentable
 from promptlab.run import store
 from promptlab.run.engine import Engine, Task
 from promptlab.run.history import history, run_path
 from promptlab.run.plan import Plan, dry_run
+from promptlab.run.reasons import Reading, add_reasons
 from promptlab.run.record import outputs_frame
 from promptlab.run.rubric import Dimensions, Rubric
 from promptlab.run.setup import Setup
@@ -116,19 +118,22 @@ def compare(
     part = choose_part(setup, confirm=confirm)
     engine = _engine(rubric, part.cases)
     _check_labels(setup.experiment)
-    setup.call(
-        lambda session: engine.run(session, stop_early=stop_early, seed=seed),
-        setup.models(engine),
-        progress,
-        dask,
-        refresh=refresh,
-    )
-    run = setup.record(engine, rubric.dimensions, **part.about())
     names = tuple(setup.experiment.contenders)
-    result = labelled(
-        Comparison(run, names[0], BASELINE, names, seed=seed, require=require), setup.experiment
-    )
-    return _saved(result.leader(), setup.experiment)
+
+    def result() -> Comparison:
+        run = setup.record(engine, rubric.dimensions, **part.about())
+        return Comparison(run, names[0], BASELINE, names, seed=seed, require=require)
+
+    def shown() -> Reading:
+        draft = result().leader()
+        return [(draft.candidate, case) for case in draft.browser.select()["id"]]
+
+    async def work(session: Session) -> None:
+        await engine.run(session, stop_early=stop_early, seed=seed)
+        await add_reasons(session, setup.judge, engine, shown)
+
+    setup.call(work, setup.models(engine), progress, dask, refresh=refresh)
+    return _saved(labelled(result(), setup.experiment).leader(), setup.experiment)
 
 
 def _engine(rubric: Rubric, cases: Sequence[Case]) -> Engine:

@@ -20,6 +20,7 @@ from promptlab.run import store
 from promptlab.run.engine import Engine, Task
 from promptlab.run.history import run_path
 from promptlab.run.plan import Plan, dry_run
+from promptlab.run.reasons import Reading, add_reasons
 from promptlab.run.record import Run, now
 from promptlab.run.rubric import Rubric
 from promptlab.run.variants import ColumnSolver
@@ -121,9 +122,13 @@ def gate(
     setup = work.setup
     resume_key = digest([experiment.name, setup.fingerprint()])
 
+    def shown() -> Reading:
+        return [(work.variant.name, case) for case in work.result(earlier).queue["id"]]
+
     async def evaluate(session: Session) -> RegressionRun:
         session.salt = session.cache.begin(resume_key)
         await work.engine.run(session)
+        await add_reasons(session, setup.judge, work.engine, shown)
         return await work.ask_again(session, work.result(earlier))
 
     result = setup.call(evaluate, setup.models(work.engine), progress, dask)
