@@ -108,6 +108,12 @@ class Experiment(Versioned):
         for name, count in Counter(dimension.id for dimension in self.dimensions).items():
             if count > 1:
                 raise BadKey("dimensions", f'the id "{name}" is used {count} times. Give each its own.')
+        answering = {"model": self.model} | {name: source.model for name, source in self.sources.items()}
+        judging = "model" if "model" in self.model_fields_set else next(iter(self.sources))
+        for name, model in answering.items():
+            if model and model.verdict and (self.judge or name != judging):
+                key = name if name in ("model", BASELINE, CANDIDATE) else "candidates"
+                raise BadKey(key, f"{model.name} only answers here. Move `verdict` to the `judge`.")
         return self
 
     @classmethod
