@@ -5,6 +5,9 @@ from functools import cached_property
 import pandas as pd
 
 from promptlab.cases.cells import Frame
+from promptlab.graders.probability import ProbabilityJudge
+from promptlab.inputs.settings import Model
+from promptlab.local.judge import judge_for
 from promptlab.report.page import Block, Cards, Heading, Table, Text, count, percent, span
 from promptlab.report.result import CARDS_IN_BRIEF, Presentable
 from promptlab.stats.calibration import MIN_LABELS, Calibration, LengthBias, PositionBias, position_bias
@@ -56,6 +59,14 @@ class Audit(Presentable):
                 sides.append(side)
         return sides
 
+    @property
+    def offers_probability(self) -> bool:
+        """Whether our own judge, giving its reason first, mostly flipped on some dimension."""
+        judge, tallies = self._result.about.judge, [finding.tally for finding in self._pairwise.values()]
+        if not judge or isinstance(judge_for(Model(**judge)), ProbabilityJudge):
+            return False
+        return any(t.cases.n - t.n_identical >= MIN_CASES and t.flip_rate > MOSTLY_FLIPPING for t in tallies)
+
     @cached_property
     def warnings(self) -> list[str]:
         found, (flipped, _, judged) = [], self._flips
@@ -76,6 +87,8 @@ class Audit(Presentable):
                 f"The judge's flip rate is {percent(flipped / judged)}: "
                 "most of its verdicts changed with the order."
             )
+        if self.offers_probability:
+            found.append("Set the judge's `verdict: probability`, which decides most of the cases that flip.")
         found += [
             f"Length bias on {name}: the longer answer won {percent(bias.longer_rate)} of decided cases. "
             f"The preference is {percent(self._pairwise[name].raw.value)} as judged, "

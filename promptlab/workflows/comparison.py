@@ -445,7 +445,8 @@ def _hidden_regressions(result: Comparison) -> list[Block]:
 def _method(result: Comparison) -> list[Block]:
     metric = next(iter(result.methods.values()))
     text = (
-        "A judge's win or loss counts only if both orders of the answers agree. Intervals are a Bayesian "
+        "A judge's win or loss counts only if both orders of the answers agree, or with `verdict: "
+        "probability`, by their mean log-odds. Intervals are a Bayesian "
         f"bootstrap over cases ({metric.n_resamples:,} draws, seed {metric.seed}), or a confidence sequence "
         "where the run stopped early. A verdict is confirmed only if it also holds at one-sided "
         f"0.025 / {metric.family}."
