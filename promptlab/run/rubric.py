@@ -14,6 +14,7 @@ from promptlab.inputs.experiment import BASELINE, ExperimentLike
 from promptlab.inputs.functions import code_changed
 from promptlab.inputs.prompts import Template, shared_lines
 from promptlab.inputs.settings import HOSTED_JUDGE
+from promptlab.local.judge import KEYLESS_JUDGE
 from promptlab.models.budget import price
 from promptlab.report.page import Block, Table, Text
 from promptlab.report.result import Presentable
@@ -116,7 +117,8 @@ class Rubric:
             if not self.obstacle(dimension) and all(dimension.grader != other.grader for other in usable):
                 usable.append(dimension)
         left_out = ", ".join(dimension.id for dimension in top if dimension not in usable)
-        note = f"The local judge cannot grade {left_out}. One line adds them: `{HOSTED_JUDGE}`."
+        note = f"The local judge cannot grade {left_out}. "
+        note += f"One line adds them: `{HOSTED_JUDGE}`, or {KEYLESS_JUDGE}."
         return Dimensions(usable[:MOST], note if left_out else "")
 
     @cached_property
