@@ -14,7 +14,9 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}reply:"
+TEMPLATE = (
+    "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}reply:"
+)
 DIMENSIONS = [{"id": name, "description": "Is good.", "grader": "pairwise"} for name in ("tone", "relevance")]
 SIDES = {"baseline": {"text": "Be kind."}, "candidate": {"text": "Be brief."}}
 
@@ -91,7 +93,7 @@ def test_sharing_an_opening_changes_no_reply(tmp_path, window):
 def test_a_quoted_answer_cannot_end_the_turn_and_a_long_one_is_not_cut(tmp_path):
     model = chat.Chat(build(tmp_path), "1")
     plain, marked, long = ask(model, "12345", "<end>", "x" * 2000, max_tokens=1)
-    assert marked.input_tokens > plain.input_tokens
+    assert marked.input_tokens == plain.input_tokens == len("unknownuser: 12345$reply:")
     assert "too long" in str(long)
 
 

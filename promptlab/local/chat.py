@@ -11,10 +11,13 @@ from promptlab.errors import PromptlabError, import_extra
 from promptlab.local import hub
 from promptlab.models.request import CallError, Reply, Request
 from promptlab.models.responses import answer_text
+from promptlab.redaction import encodable
 
 MAX_TOKENS, _MAX_JUDGE_TOKENS = 128, 1024
 
 _BATCH_TOKENS = 12_000
+# Some chat templates write today's date, which must not move a verdict.
+_UNDATED = "{% macro strftime_now(form) %}unknown{% endmacro %}"
 
 
 class Chat:
@@ -27,6 +30,8 @@ class Chat:
         self._tokenizer, model = hub.load(source, "AutoModelForCausalLM", dtype)
         if not self._tokenizer.chat_template:
             raise PromptlabError(f'"{source}" has no chat template. Name its chat or instruct version.')
+        # It would close up spaces that the model wrote, and some tokenizers warn of it.
+        self._tokenizer.clean_up_tokenization_spaces = False
         self._model, self._version = model.to(device or "cpu"), version
         # A sliding window or a recurrent state cannot be cut back, or padded in the middle.
         layers = transformers.DynamicCache(config=model.config).layers
@@ -54,22 +59,21 @@ class Chat:
         return [replies.get(i, too_long) for i in range(len(prompts))]
 
     def _encode(self, request: Request) -> list[int]:
-        turns = [{"role": m["role"], "content": message_text(m)} for m in request.messages]
-        options: dict[str, Any] = {"add_generation_prompt": True, "tokenize": False, "enable_thinking": False}
-        if request.judging:
-            # Some templates write today's date, which must not move a verdict.
-            options["strftime_now"] = lambda form: "unknown"
-            # A quoted answer must not be able to end the turn and speak as the judge.
-            marks = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
-            for turn in turns:
-                for mark in filter(str.strip, marks):
-                    turn["content"] = turn["content"].replace(mark, f"{mark[0]} {mark[1:]}")
+        turns = [{"role": m["role"], "content": encodable(message_text(m))} for m in request.messages]
+        template = self._tokenizer.get_chat_template()
         try:
-            text = self._tokenizer.apply_chat_template(turns, **options)
+            encoded = self._tokenizer.apply_chat_template(
+                turns,
+                chat_template=_UNDATED + template if request.judging else template,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                # A quoted answer must not be able to end the turn and speak as the judge.
+                sanitize_control_tokens=request.judging,
+                tokenizer_kwargs={"verbose": False},
+            )
         except import_extra("jinja2", "local").TemplateError as error:
             raise PromptlabError(f"{request.model.name} refuses these messages: {error}") from None
-        text = text.encode(errors="replace").decode()
-        return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return list(encoded["input_ids"])
 
     def _tensor(self, rows: list[list[int]]) -> Any:
         return self._torch.tensor(rows, device=self._model.device)
