@@ -25,6 +25,10 @@ _SUREST = 20.0
 _LEAST_MASS = 0.1
 
 
+def by_probability(name: str, verdict: str | None) -> bool:
+    return verdict == "probability" or (verdict is None and name.startswith("local/"))
+
+
 @dataclass(frozen=True)
 class ProbabilityJudge(ModelJudge):
     def grader(self, dimension: Dimension, instructions: Template, *, alone: bool) -> Grader:
