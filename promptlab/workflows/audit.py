@@ -5,9 +5,7 @@ from functools import cached_property
 import pandas as pd
 
 from promptlab.cases.cells import Frame
-from promptlab.graders.probability import ProbabilityJudge
-from promptlab.inputs.settings import Model
-from promptlab.local.judge import judge_for
+from promptlab.graders.probability import by_probability
 from promptlab.report.page import Block, Cards, Heading, Table, Text, count, percent, span
 from promptlab.report.result import CARDS_IN_BRIEF, Presentable
 from promptlab.stats.calibration import MIN_LABELS, Calibration, LengthBias, PositionBias, position_bias
@@ -63,7 +61,7 @@ class Audit(Presentable):
     def offers_probability(self) -> bool:
         """Whether our own judge, giving its reason first, mostly flipped on some dimension."""
         judge, tallies = self._result.about.judge, [finding.tally for finding in self._pairwise.values()]
-        if not judge or isinstance(judge_for(Model(**judge)), ProbabilityJudge):
+        if not judge or by_probability(judge["name"], judge.get("verdict")):
             return False
         return any(t.cases.n - t.n_identical >= MIN_CASES and t.flip_rate > MOSTLY_FLIPPING for t in tallies)
 
