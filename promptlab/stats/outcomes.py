@@ -63,6 +63,7 @@ def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.Dat
     frame["flipped"] = cases.mean(each["flipped"]) >= 0.5
     frame["failed"] = cases.any(each["failed"])
     frame["ungraded"] = cases.any(each["ungraded"])
+    frame["one_order"] = ~cases.any(~each["one_order"])
     frame["identical"] = ~cases.any(~each["identical"])
     frame["baseline_pass"] = cases.mean(each["baseline_pass"])
     frame["candidate_pass"] = cases.mean(each["candidate_pass"])
@@ -102,6 +103,7 @@ def _by_repeat(scores: pd.DataFrame, repeats: _Groups, ours: Flags) -> dict[str,
         "flipped": np.where(np.isnan(paired), np.nan, first != second),
         "failed": only_we_failed,
         "ungraded": np.isnan(np.where(is_alone, new, paired)),
+        "one_order": ~is_alone & (repeats.any(ours) != repeats.any(~ours)),
         "identical": repeats.any(scores["identical"].to_numpy(bool) & ours),
         "baseline_pass": old,
         "candidate_pass": new,
