@@ -9,8 +9,8 @@ tests share these simulations.
 import argparse
 import asyncio
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from math import comb
 from pathlib import Path
 
@@ -23,12 +23,13 @@ from promptlab.graders.judge import PassFailGrader
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.settings import Thresholds
 from promptlab.stats.calibration import Calibration
-from promptlab.stats.decision import decide
+from promptlab.stats.decision import Decision, decide
 from promptlab.stats.drift import ASK_AGAIN, fallen, run_checks, worst
-from promptlab.stats.intervals import LEVELS, N_RESAMPLES, Counts, bootstrap_interval
+from promptlab.stats.intervals import ALPHA, LEVELS, N_RESAMPLES, Counts, bootstrap_interval
 from promptlab.stats.outcomes import POINTS, Floats, case_outcomes
 from promptlab.stats.sampling import rounds
-from promptlab.stats.verdicts import MARGIN, PASS_FAIL_MARGIN, Estimate, Preference, Tally, find
+from promptlab.stats.stopping import Goal, Lane, look
+from promptlab.stats.verdicts import MARGIN, PASS_FAIL_MARGIN, Estimate, Finding, Preference, Tally, find
 
 Mix = tuple[int, int, int]
 """Percentages of wins, ties and losses."""
@@ -199,27 +200,124 @@ def falsely_worse(n: int, runs: int, *, voting: bool = True) -> float:
     return [asyncio.run(verdict()) for _ in range(runs)].count("WORSE") / runs
 
 
-def stop_early(batches: list[Counts]) -> tuple[int, Estimate]:
-    """The cases that a run uses and the reading that it reports, from the outcomes of each round."""
-    totals = [Tally(Counts(*row)) for row in np.cumsum([batch[:3] for batch in batches], axis=0).tolist()]
-    for tally in totals[:-1]:
-        if Preference().settled(tally, tally):
-            return tally.counts.n, Preference(sampling="stopped").read(tally)
-    return totals[-1].counts.n, Preference(sampling="exhausted").read(totals[-1])
+@lru_cache(maxsize=200_000)
+def _finding(counts: Counts, metric: Preference) -> Finding:
+    found = metric.read(Tally(counts))
+    return Finding(Tally(counts), metric, found, found, found)
 
 
-def sequential(mix: Mix, runs: int, n: int = 1000) -> dict[str, float]:
-    rng, truth = np.random.default_rng(0), Counts(*mix).preference
-    sizes = [len(batch) for batch in rounds([str(case) for case in range(n)], seed=0)]
-    ends = [
-        stop_early([Counts(*row) for row in rng.multinomial(sizes, np.divide(mix, 100))]) for _ in range(runs)
+@dataclass(frozen=True)
+class Race:
+    """A run's findings by candidate and dimension, and its calls as a share of those of a whole run."""
+
+    findings: list[list[Finding]]
+    calls: float
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [decide({str(i): f.final for i, f in enumerate(own)}) for own in self.findings]
+
+
+def race(drawn: np.ndarray, margins: list[float] | None = None, goal: Goal = "better") -> Race:
+    """Stop early, given the wins, ties and losses by round, candidate and dimension.
+
+    A case costs one call for each side that is still asked, and two for each dimension that is still judged.
+    """
+    totals = drawn.cumsum(axis=0)
+    _, tried, dimensions, _ = totals.shape
+    n = int(totals[-1, 0, 0].sum())
+    # As in the engine, the looks allow for `answered`, which the result leaves out if no answer failed.
+    answering = [] if goal == "blame" else [Preference(PASS_FAIL_MARGIN)]
+    metrics = [
+        Preference(margin, family=tried * (dimensions + len(answering)), candidates=tried)
+        for margin in margins or [MARGIN] * dimensions
     ]
-    verdicts = [reading.verdict for _, reading in ends]
+    field: list[dict[int, Lane]] = [{} for _ in range(tried)]
+    for counts in totals.tolist():
+        seen = sum(counts[0][0])
+        for lanes, own in zip(field, counts, strict=True):
+            fresh = [
+                Lane(metric, partial(_finding, Counts(*row)), seen / n)
+                for metric, row in zip(metrics, own, strict=True)
+            ]
+            for metric in answering:
+                ties = partial(_finding, Counts(0, seen, 0))
+                fresh.append(Lane(metric, ties, seen / n, paid=False, kind="always answered"))
+            lanes |= {i: lane for i, lane in enumerate(fresh) if i not in lanes or not lanes[i].stopped}
+        if seen < n:
+            for lanes, stops in zip(field, look([list(own.values()) for own in field], goal), strict=True):
+                lanes |= {i: replace(lanes[i], stopped=stop) for i, stop in enumerate(stops)}
+        if all(lane.stopped for lanes in field for lane in lanes.values()):
+            break
+
+    def reported(lane: Lane) -> Finding:
+        shared = {"alpha": ALPHA / tried, "family": 1} if goal == "blame" else {"family": tried * dimensions}
+        return lane.find(replace(lane.metric, sampling=lane.stopped or "exhausted", **shared))
+
+    shares = np.array([[lane.share for lane in lanes.values()] for lanes in field])
+    calls = shares.max() + shares.max(axis=1).sum() + 2 * shares[:, :dimensions].sum()
+    findings = [[reported(lanes[i]) for i in range(dimensions)] for lanes in field]
+    return Race(findings, calls / (1 + tried + 2 * tried * dimensions))
+
+
+def draw_rounds(n: int, field: list[list[Mix]], runs: int, *, alike: bool = False) -> Iterator[np.ndarray]:
+    """Each run's outcomes, for ``race``. With ``alike``, a case comes out the same on every dimension."""
+    rng, chances = np.random.default_rng(0), np.divide(field, 100)
+    sizes = [len(batch) for batch in rounds([str(case) for case in range(n)], seed=0)]
+    for _ in range(runs):
+        drawn = np.array([rng.multinomial(size, chances) for size in sizes])
+        yield np.repeat(drawn[:, :, :1], len(field[0]), axis=2) if alike else drawn
+
+
+def sequential(field: list[list[Mix]], runs: int, n: int = 1000, *, alike: bool = False) -> dict[str, float]:
+    """The share of the calls, and the first candidate's BETTER decisions and first dimension's coverage."""
+    races = [race(drawn) for drawn in draw_rounds(n, field, runs, alike=alike)]
+    truth, firsts = Counts(*field[0][0]).preference, [each.findings[0][0].final for each in races]
     return {
-        "cases": np.mean([used for used, _ in ends]),
-        **{name: verdicts.count(name) / runs for name in ("BETTER", "WORSE", "TIED")},
-        "coverage": np.mean([_holds((reading.low, reading.high), truth) for _, reading in ends]),
+        "calls": np.mean([each.calls for each in races]),
+        "BETTER": np.mean([each.decisions[0].name == "BETTER" for each in races]),
+        "coverage": np.mean([_holds((first.low, first.high), truth) for first in firsts]),
     }
+
+
+def _whole(drawn: np.ndarray, metrics: list[Preference]) -> Race:
+    """The same cases with no early looks."""
+    field = drawn.sum(axis=0).tolist()
+    return Race([[_finding(Counts(*c), m) for c, m in zip(own, metrics, strict=True)] for own in field], 1)
+
+
+def ships_early(mix: Mix, margin: float, n: int, runs: int) -> tuple[float, float]:
+    """As ``ships``: the share that exit 0 with stopping early, and on the same cases without it."""
+    margins, found = [MARGIN, MARGIN, margin], []
+    for drawn in draw_rounds(n, [[CLEAR_GAIN, UNCHANGED, mix]], runs):
+        both = race(drawn, margins), _whole(drawn, [Preference(each, family=3) for each in margins])
+        found.append([each.decisions[0].name == "BETTER" for each in both])
+    return tuple(np.mean(found, axis=0))
+
+
+def named_safe(mix: Mix, runs: int, tried: int = 15, n: int = 200) -> dict[str, float]:
+    """The share of runs in which any candidate is safe. One dimension is the easiest way to be."""
+    found = []
+    for drawn in draw_rounds(n, [[mix]] * tried, runs):
+        both = race(drawn, goal="no-worse"), _whole(drawn, [Preference(family=tried, candidates=tried)])
+        found.append([any(decision.no_worse for decision in each.decisions) for each in both])
+    return dict(zip(("stopping early", "whole"), np.mean(found, axis=0), strict=True))
+
+
+def blamed(harms: tuple[int, ...], n: int, runs: int, edits: int = 5) -> dict[str, float]:
+    """The first edits have these preferences, and the rest do nothing. There are no ties."""
+    field = [[(percent, 0, 100 - percent)] for percent in [*harms, *[50] * (edits - len(harms))]]
+    rows = []
+    for drawn in draw_rounds(n, field, runs):
+        raced = race(drawn, goal="blame")
+        row = {"calls": raced.calls}
+        for name, each in (("", raced), (", whole", _whole(drawn, [Preference(alpha=ALPHA / edits)]))):
+            accused = [own[0].final.verdict == "WORSE" for own in each.findings]
+            row[f"first{name}"] = np.argmin([own[0].final.value for own in each.findings]) == 0
+            row[f"all found{name}"] = all(accused[: len(harms)])
+            row[f"wrongly{name}"] = any(accused[len(harms) :])
+        rows.append(row)
+    return pd.DataFrame(rows).mean().to_dict()
 
 
 def stepped(rng: np.random.Generator, n: int, runs: int = 2) -> Floats:
@@ -340,8 +438,45 @@ def _interval_figures() -> None:
         "Decided BETTER with five dimensions and no difference (10,000 runs)",
         {mix: {n: falsely_better(n, mix, 10_000) for n in (20, 30, 50, 100)} for mix in NO_DIFFERENCE},
     )
-    mixes = [(50, 30, 20), (45, 30, 25), (40, 30, 30), (35, 30, 35), (3, 94, 3)]
-    _show("Stopping early among 1,000 cases (2,000 runs)", {mix: sequential(mix, 2000) for mix in mixes})
+
+
+def _saving_figures() -> None:
+    rows = {}
+    for ties, alike in ((30, False), (0, False), (0, True)):
+        for percent in (50, 55, 60, 80):
+            mix = (percent - ties // 2, ties, 100 - percent - ties // 2)
+            rows[f"{mix}{', dimensions alike' if alike else ''}"] = sequential([[mix] * 4], 200, alike=alike)
+    rows["one dimension at 50%"] = sequential([[UNCHANGED]], 1000)
+    rows["one dimension at 55%"] = sequential([[(40, 30, 30)]], 300)
+    rivals = [[UNCHANGED] * 4] * 7
+    rows["eight, one at 65%"] = sequential([[(50, 30, 20)] * 4, *rivals], 30)
+    rows["eight, one at 80% on one dimension"] = sequential([[CLEAR_GAIN, *[UNCHANGED] * 3], *rivals], 30)
+    _show("Stopping early among 1,000 cases and four dimensions (30 to 1,000 runs)", rows)
+
+
+def _early_ship_figures() -> None:
+    _saving_figures()
+    thirds = THIRD_DIMENSION | {"one at 45%": ((30, 30, 40), MARGIN)}
+    sizes = {30: 2000, 100: 2000, 200: 2000, 1000: 200}
+    _show(
+        "Exit 0 with stopping early (and without), by cases (2,000 runs; 200 at 1,000 cases)",
+        {
+            name: {n: "{:.1%} ({:.1%})".format(*ships_early(*third, n, runs)) for n, runs in sizes.items()}
+            for name, third in thirds.items()
+        },
+    )
+    _show(
+        "Any of 15 candidates at 35% is safe, on 200 cases (1,000 runs)",
+        {mix: named_safe(mix, 1000) for mix in ((20, 30, 50), (35, 0, 65))},
+    )
+
+
+def _blame_figures() -> None:
+    settings = [((25,), 100), ((25,), 190), ((35,), 190), ((25, 35), 190), ((), 190), ((25,), 1000)]
+    _show(
+        "Blame on five edits, by the harmful ones' preferences and the cases (1,000 runs)",
+        {setting: blamed(*setting, 1000) for setting in settings},
+    )
 
 
 def _gate_figures() -> None:
@@ -389,6 +524,8 @@ def main() -> None:
         "ships": _ship_figures,
         "traps": _trap_figures,
         "intervals": _interval_figures,
+        "early-ships": _early_ship_figures,
+        "blame": _blame_figures,
         "gate": _gate_figures,
     }
     parser.add_argument("data", type=Path, nargs="?", help="the public data folder, which holds llmbar/")

@@ -53,6 +53,18 @@ def test_the_harmful_edit_is_found_at_the_planned_cost(server, write_experiment)
     assert edits[0]["candidate_ci95"][0] < 0.25 < edits[0]["candidate_ci95"][1] < 0.5
 
 
+def test_with_many_cases_the_edits_race(server, write_experiment):
+    server.script = scripted(lambda prompt: HARMFUL in prompt)
+    result = blame(write_experiment(190, **served(server, **SIDES)))
+    assert result.culprits["text"].tolist() == [HARMFUL]
+    assert len(server.calls) <= 3040 / 2
+    assert "unlikely to show harm" in result.to_dict()["edits"][-1]["stopped"]
+
+
+def test_blame_on_answering_when_every_side_answers(server, write_experiment):
+    assert blame(write_experiment(12, **served(server, **SIDES)), "answered").culprits.empty
+
+
 @pytest.mark.parametrize("harmful", [True, False])
 def test_over_seeded_runs(write_experiment, monkeypatch, harmful):
     """BLAME_RUNS=300 with -s prints the figures that docs/iterating.md gives."""

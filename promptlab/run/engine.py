@@ -3,8 +3,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 
 import pandas as pd
@@ -19,22 +20,13 @@ from promptlab.redaction import redact_data
 from promptlab.run.record import SCORE_FIELDS, outputs_frame
 from promptlab.run.variants import Variant
 from promptlab.stats.outcomes import case_outcomes
+from promptlab.stats.ratio import Ratio
 from promptlab.stats.sampling import rounds, uniform_hash
-from promptlab.stats.verdicts import (
-    MARGIN,
-    MAX_MISSING,
-    PASS_FAIL_MARGIN,
-    Preference,
-    Sampling,
-    Tally,
-    at_worst,
-)
+from promptlab.stats.stopping import Goal, Kind, Lane, look
+from promptlab.stats.verdicts import MARGIN, PASS_FAIL_MARGIN, Finding, Preference, Sampling, find
 
 TIMED_TOGETHER = 600
 """In place of FRESH_FOR where latencies are compared, since a server's load changes by the hour."""
-
-# A side that fails on 9% of cases gets through 20 one time in seven, and through this many one time in forty.
-_ALWAYS_ANSWERS = 40
 
 
 @dataclass(eq=False)
@@ -45,6 +37,8 @@ class Task:
     grader: Grader
     sampling: Sampling = "fixed"
     scores: dict[tuple[str, int], list[Score]] = field(default_factory=dict)
+    labelled: bool = False
+    """Whether people have labelled it, so that the judge's word cannot stop it."""
 
     @property
     def margin(self) -> float:
@@ -55,6 +49,19 @@ class Task:
         """Answering is a dimension only once a side has failed to answer."""
         marks = (score.value for scores in self.scores.values() for score in scores)
         return isinstance(self.grader, Answered) and all(marks)
+
+    @property
+    def kind(self) -> Kind:
+        dimension = self.grader.dimension
+        # A rare class or field, like the one case that fails a required dimension, may come last.
+        by_part = getattr(dimension.rule, "label", None) or getattr(dimension.rule, "fields", None)
+        if self.labelled:
+            return "labelled"
+        if by_part or dimension.required or dimension.min_pass_rate is not None:
+            return "every case"
+        if isinstance(self.grader, Answered):
+            return "always answered" if self.dormant else "answered"
+        return "measure" if dimension.measure else "graded"
 
 
 class Engine:
@@ -75,25 +82,51 @@ class Engine:
             for t in self.tasks
         )
 
-    async def run(self, session: Session, *, stop_early: bool = False, seed: int = 0) -> None:
-        await self.answer_and_grade(session, stop_early=stop_early, seed=seed)
+    async def run(
+        self, session: Session, *, stop_early: bool = False, seed: int = 0, require: Goal = "better"
+    ) -> None:
+        await self.answer_and_grade(session, stop_early=stop_early, seed=seed, goal=require)
         await self._keep_to_one_judge(session)
 
-    async def answer_and_grade(self, session: Session, *, stop_early: bool = False, seed: int = 0) -> None:
-        batches = self._batches(seed)
+    async def answer_and_grade(
+        self, session: Session, *, stop_early: bool = False, seed: int = 0, goal: Goal = "better"
+    ) -> None:
+        batches, running = self._batches(seed), list(self.tasks)
         if not stop_early:
-            batches = [[case for batch in batches for case in batch]]
-        tasks = list(self.tasks)
-        for task in tasks:
-            if len(batches) > 1 and not (task.grader.dimension.required or task.grader.dimension.measure):
+            batches = [list(chain(*batches))]
+        pairs = defaultdict(list)
+        for task in self.tasks:
+            pairs[tuple(task.variants)].append(task)
+            if len(batches) > 1 and (goal == "blame" or task.kind not in ("every case", "labelled")):
                 task.sampling = "exhausted"
+        lanes: dict[Task, Lane] = {}
         session.monitor.total += len(self.cases)
         for batch in batches:
-            await session.each(batch, lambda case: self._play(session, case, tasks))
-            if batch is not batches[-1]:
-                tasks[:] = self._unsettled(tasks, seed)
-            if not tasks:
+            await session.each(batch, partial(self._play, session, tasks=running))
+            if batch is batches[-1]:
                 break
+            lanes |= {task: self._lane(task, seed, goal) for task in running}
+            stops = look([[lanes[task] for task in tasks] for tasks in pairs.values()], goal)
+            for task, stop in zip(chain(*pairs.values()), chain(*stops), strict=True):
+                if stop and stop != lanes[task].stopped:
+                    task.sampling = stop
+                    lanes[task] = replace(lanes[task], stopped=stop)
+            running = [task for task in running if not lanes[task].stopped]
+            if not running:
+                break
+
+    def _lane(self, task: Task, seed: int, goal: Goal) -> Lane:
+        (baseline, candidate), dimension = task.variants, task.grader.dimension
+        outcomes = case_outcomes(self.scores([task]), candidate.name, baseline.name)
+        # Answering counts among the tests from the start, or a later failure could undo a confirmed verdict.
+        tests, tried = len(self.tasks), len(self.variants) - 1
+        metric = Preference(task.margin, dimension.required, family=tests, candidates=tried, seed=seed)
+        kind = "graded" if goal == "blame" else task.kind
+
+        def read(metric: Preference) -> Finding:
+            return Ratio(metric).find(outcomes) if kind == "measure" else find(outcomes, metric)
+
+        return Lane(metric, read, len(outcomes) / len(self.cases), task.grader.paid, kind)
 
     def _batches(self, seed: int) -> list[list[Case]]:
         units = defaultdict(list)
@@ -148,40 +181,6 @@ class Engine:
             )
         task.scores[case.id, repeat] = await task.grader.grade(session, case, outputs)
 
-    def _unsettled(self, tasks: Sequence[Task], seed: int) -> list[Task]:
-        graded = [
-            task for task in tasks if not isinstance(task.grader, Answered) and not self._over(task, seed)
-        ]
-        # Answering goes on while any other dimension of its pair does, or while it is in doubt itself.
-        pairs = [task.variants for task in graded]
-        answering = [
-            task
-            for task in tasks
-            if isinstance(task.grader, Answered) and (task.variants in pairs or not self._over(task, seed))
-        ]
-        return graded + answering
-
-    def _over(self, task: Task, seed: int) -> bool:
-        if task.dormant:
-            return len({case.unit for case in self._graded(task)}) >= _ALWAYS_ANSWERS
-        (baseline, candidate), dimension = task.variants, task.grader.dimension
-        if dimension.measure:
-            return False
-        outcomes = case_outcomes(self.scores([task]), candidate.name, baseline.name)
-        metric = Preference(
-            task.margin,
-            dimension.required,
-            dimension.min_pass_rate,
-            family=len(self._reported()),
-            candidates=len(self.variants) - 1,
-            seed=seed,
-        )
-        if metric.settled(Tally.of(outcomes), Tally.of(at_worst(outcomes))):
-            task.sampling = "stopped"
-            return True
-        # With this many missing, no more cases could give a verdict.
-        return bool(outcomes["value"].isna().sum() > MAX_MISSING * len(self.cases))
-
     async def _keep_to_one_judge(self, session: Session) -> None:
         """Cached verdicts of a judge's earlier version must not be set against those of its present one."""
         mixed = [task for task in self.tasks if len(task.variants) > 1 and len(_judges(task)) > 1]
@@ -203,7 +202,7 @@ class Engine:
     def _reported(self) -> list[Task]:
         answering = [task for task in self.tasks if isinstance(task.grader, Answered)]
         quiet = all(task.dormant for task in answering)
-        return [task for task in self.tasks if not (quiet and task in answering)]
+        return [task for task in self.tasks if not (quiet and task in answering)] or answering
 
     def scores(self, tasks: Sequence[Task] | None = None) -> pd.DataFrame:
         return Frame(pd.concat([self._rows(task) for task in tasks or self._reported()], ignore_index=True))

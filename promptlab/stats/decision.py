@@ -1,6 +1,6 @@
 """One decision from the verdicts on all dimensions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from promptlab.stats.verdicts import Estimate
@@ -18,10 +18,18 @@ class Decision:
     no_worse: bool = False
 
 
-def decide(seen: Mapping[str, Estimate], at_worst: Mapping[str, Estimate] | None = None) -> Decision:
-    """Decide. A favourable decision must also hold ``at_worst``, with the missing cases against it."""
+def decide(
+    seen: Mapping[str, Estimate],
+    at_worst: Mapping[str, Estimate] | None = None,
+    answering: Collection[str] = (),
+) -> Decision:
+    """Decide. A favourable decision must also hold ``at_worst``, with the missing cases against it.
+
+    A gain in ``answering`` that does not hold at worst is only the baseline's outage, and is no gain at all.
+    """
     at_worst = at_worst or seen
-    gains, harms = _confirmed(seen, "BETTER"), _confirmed(seen, "WORSE")
+    credited = {name: at_worst[name] if name in answering else e for name, e in seen.items()}
+    gains, harms = _confirmed(credited, "BETTER"), _confirmed(seen, "WORSE")
     if gains and harms:
         return Decision(
             "MIXED", f"The candidate is confirmed better on {gains}, and confirmed worse on {harms}."

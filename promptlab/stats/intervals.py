@@ -1,5 +1,6 @@
 """The preference for the candidate, its two intervals, and how many cases they need."""
 
+from bisect import bisect_left
 from functools import lru_cache
 from math import ceil, sqrt
 from statistics import NormalDist
@@ -109,10 +110,14 @@ def betting_interval(counts: Counts, alpha: float) -> tuple[float, float]:
 
 def _lowest_plausible(counts: Counts, alpha: float) -> float:
     levels, weights = counts.distribution()
-    growth = np.log1p(_STAKES[:, None, None] * (levels / _GRID[:, None] - 1))
-    wealth = np.logaddexp.reduce(growth @ weights, axis=0) - np.log(len(_STAKES))
-    refuted = _GRID[wealth >= -np.log(alpha)]
-    return float(refuted.max()) if len(refuted) else 0.0
+
+    def plausible(preference: float) -> bool:
+        growth = np.log1p(_STAKES[:, None] * (levels / preference - 1))
+        return bool(np.logaddexp.reduce(growth @ weights) - np.log(len(_STAKES)) < -np.log(alpha))
+
+    # The higher the preference, the less the gamblers win, so those that are refuted come first.
+    refuted = bisect_left(_GRID, True, key=plausible)
+    return float(_GRID[refuted - 1]) if refuted else 0.0
 
 
 def more_cases(counts: Counts, margin: float) -> int:

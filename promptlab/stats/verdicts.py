@@ -21,18 +21,27 @@ from promptlab.stats.intervals import (
 )
 
 Verdict = Literal["BETTER", "WORSE", "TIED", "INCONCLUSIVE", "INSUFFICIENT_EVIDENCE"]
-Sampling = Literal["fixed", "stopped", "exhausted"]
+Sampling = Literal["fixed", "exhausted", "stopped", "futile", "decided", "harmful", "outrun", "cleared"]
+"""How a dimension's run ended: with no early looks, in spite of them, or for one of ``STOP_REASONS``."""
 Interval = Callable[[float], tuple[float, float]]
 """The bounds, given the error on each side."""
 
 MIN_CASES, ADVISED_CASES, MAX_MISSING = 10, 30, 0.10
-MARGIN, PASS_FAIL_MARGIN, EARLY_TIE_MARGIN = 0.10, 0.05, 0.05
+MARGIN, PASS_FAIL_MARGIN = 0.10, 0.05
 MOSTLY_FLIPPING = 0.5
 ROUNDING = 1e-9
 """A value that equals its limit must not cross it by rounding."""
 
+STOP_REASONS: dict[Sampling, str] = {
+    "stopped": "it was settled",
+    "futile": "it was shown safe, and a confirmed gain was out of reach",
+    "decided": "it was shown safe, and a gain was already confirmed on another dimension",
+    "harmful": "the candidate was dropped for a confirmed loss",
+    "outrun": "the candidate was dropped, being well behind one that is confirmed better",
+    "cleared": "more cases were unlikely to show harm",
+}
 # A run that may stop early splits its error between all the early looks and the last one.
-_ERROR_SHARE: dict[Sampling, float] = {"fixed": 1.0, "stopped": 0.2, "exhausted": 0.8}
+_ERROR_SHARE: dict[Sampling, float] = {"fixed": 1.0, "exhausted": 0.8, **dict.fromkeys(STOP_REASONS, 0.2)}
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,7 @@ class Tally:
     n_identical: int = 0
     by_case: Counts | None = None
     nothing_passes: bool = False
+    n_one_order: int = 0
 
     @classmethod
     def of(cls, outcomes: pd.DataFrame) -> "Tally":
@@ -99,6 +109,7 @@ class Tally:
             n_identical=int(identical.sum()),
             by_case=by_case,
             nothing_passes=bool(best == 0),
+            n_one_order=int(outcomes["one_order"].sum()),
         )
 
     @property
@@ -136,20 +147,29 @@ class Preference:
     n_resamples: int = N_RESAMPLES
     seed: int = 0
 
+    @property
+    def stop_reason(self) -> str:
+        """Why the run stopped before its last case, if it did."""
+        return STOP_REASONS.get(self.sampling, "")
+
+    @property
+    def dropped(self) -> bool:
+        return self.sampling in ("harmful", "outrun")
+
     def estimate(self, scores: pd.DataFrame) -> Estimate:
         return self.read(Tally.of(scores))
 
     def read(self, tally: Tally) -> Estimate:
         """The judge's verdict."""
         interval: Interval = partial(betting_interval, tally.counts)
-        if self.sampling != "stopped":
+        if not self.stop_reason:
             interval = partial(bootstrap_interval, tally.counts, n_resamples=self.n_resamples, seed=self.seed)
         found = self.verdict(tally.counts.preference, interval, tally)
         if found.verdict in ("TIED", "INCONCLUSIVE") and self._flips_could_hide_a_change(tally):
             doubt = f"the judge changed its answer with the order in {tally.flip_rate:.0%} of cases"
             note = f"{doubt.capitalize()}. That shows no tie: use a better judge."
             return replace(found, verdict="INCONCLUSIVE", note=note, doubt=doubt)
-        if found.verdict == "INCONCLUSIVE":
+        if found.verdict == "INCONCLUSIVE" and not self.stop_reason:
             more = more_cases(tally.counts, self.margin)
             return replace(found, note=f"About {more:,} more cases would settle it.")
         return found
@@ -177,17 +197,9 @@ class Preference:
         doubt = self._doubt(value, interval, tally)
         return Estimate(value, low, high, "TIED" if tied else "INCONCLUSIVE", doubt=doubt)
 
-    def settled(self, tally: Tally, at_worst: Tally) -> bool:
-        """Whether a run may stop judging this dimension, given its outcomes so far."""
-        if self.required or self.min_pass_rate is not None:
-            return False  # The cases that fail it may be the last.
-        strict = replace(self, sampling="stopped", margin=min(self.margin, EARLY_TIE_MARGIN))
-        seen, worst = strict.read(tally), strict.read(at_worst)
-        if seen.verdict == worst.verdict == "TIED":
-            return replace(strict, margin=self.margin).read(at_worst).safe
-        return seen.verdict == worst.verdict and seen.confirmed and worst.confirmed
-
     def _doubt(self, value: float, interval: Interval, tally: Tally) -> str:
+        if self.dropped:
+            return self.stop_reason
         alpha = SAFE_ALPHA * _ERROR_SHARE[self.sampling] / self.candidates
         if value > 0.5 - self.margin / 2 + ROUNDING and interval(alpha)[0] >= 0.5 - self.margin:
             return ""
@@ -207,6 +219,9 @@ def _record(counts: Counts) -> str:
 
 def _lack_of_evidence(tally: Tally) -> str:
     n, cases = tally.counts.n, tally.cases.n
+    if tally.n_one_order and (tally.too_many_missing or n < MIN_CASES):
+        some = f"{tally.n_one_order:,} of {cases + tally.n_missing:,} cases"
+        return f"{some} were judged in one order only: judge them again with model_a and model_b swapped"
     if tally.too_many_missing:
         return f"{tally.n_missing:,} of {cases + tally.n_missing:,} cases are missing: over {MAX_MISSING:.0%}"
     if tally.nothing_passes:

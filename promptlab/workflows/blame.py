@@ -1,7 +1,7 @@
 """Finding the edit that did the harm: undo each in turn, and measure it against the whole candidate."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
@@ -24,6 +24,9 @@ from promptlab.suggest.diff import Edit
 from promptlab.workflows.comparing import choose_part
 from promptlab.workflows.pair import summary_row
 
+RACE_FROM = 100
+"""With fewer cases, stopping early would save little, and miss more culprits."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Blame(Result):
@@ -41,7 +44,9 @@ class Blame(Result):
         metric = Preference(scores["margin"].iloc[0], alpha=ALPHA / len(self.undone))
         for name, edit in self.undone.items():
             outcomes = case_outcomes(scores, self.candidate, name)
-            figures = summary_row(self.dimension, outcomes, find(outcomes, metric))
+            sampling = scores["sampling"][scores["variant"] == name].iloc[0]
+            found = find(outcomes, replace(metric, sampling=sampling))
+            figures = summary_row(self.dimension, outcomes, found)
             rows.append({"text": edit.text, **figures, "prompt_without": edit.undone})
         return Frame(rows).sort_values(["preference", "ci_high"], kind="stable", ignore_index=True)
 
@@ -73,13 +78,10 @@ class Blame(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
+        keys = ("text", "verdict", "n", "n_missing", "stopped")
         edits = [
-            {
-                "text": r["text"],
-                "preference": number(r["preference"]),
-                "candidate_ci95": [r["ci_low"], r["ci_high"]],
-            }
-            | {key: r[key] for key in ("verdict", "n", "n_missing")}
+            {key: r[key] for key in keys}
+            | {"preference": number(r["preference"]), "candidate_ci95": [r["ci_low"], r["ci_high"]]}
             for r in self.edits.to_dict("records")
         ]
         return {
@@ -91,10 +93,11 @@ class Blame(Result):
         }
 
     def blocks(self, *, full: bool) -> list[Block]:
-        rows: list[list[str | Badge]] = [
-            [r["text"], Badge(r["verdict"]), percent(r["preference"], 1), span(r["ci_low"], r["ci_high"])]
-            for r in self.edits.to_dict("records")
-        ]
+        rows: list[list[str | Badge]] = []
+        for r in self.edits.to_dict("records"):
+            figures = [percent(r["preference"], 1), span(r["ci_low"], r["ci_high"])]
+            used = f"{r['n']:,}, since {r['stopped']}" if r["stopped"] else f"{r['n']:,}"
+            rows.append([r["text"], Badge(r["verdict"]), *figures, used])
         lines = self.edits.assign(name=self.edits["text"])
         chart = drawing(
             lambda plots, ax: plots.intervals(lines, ax, "Preference for keeping the edit"),
@@ -103,7 +106,7 @@ class Blame(Result):
         )
         return [
             Banner(Badge("WORSE" if len(self.culprits) else "INCONCLUSIVE"), self.conclusion),
-            Table(["Edit", "Verdict", "Preference", "95% interval"], rows),
+            Table(["Edit", "Verdict", "Preference", "95% interval", "Cases"], rows),
             Plots([chart]),
             Text(
                 f"Below 50%, the candidate is better off without the edit. "
@@ -118,7 +121,7 @@ class Blame(Result):
 def plan_blame(
     experiment: ExperimentLike, dimension: str, *, candidate: str | None = None, refresh: bool = False
 ) -> Plan:
-    """What ``blame`` would cost. It makes no call."""
+    """The most that ``blame`` would cost. It makes no call."""
     rubric = Rubric(experiment)
     return dry_run(rubric.setup, _engine(rubric, dimension, candidate)[0], refresh=refresh)
 
@@ -136,7 +139,8 @@ def blame(
     rubric = Rubric(experiment)
     setup = rubric.setup
     engine, undone = _engine(rubric, dimension, candidate)
-    setup.call(engine.run, setup.models(engine), progress, dask, refresh=refresh)
+    race = partial(engine.run, stop_early=len(engine.cases) >= RACE_FROM, require="blame")
+    setup.call(race, setup.models(engine), progress, dask, refresh=refresh)
     run = setup.record(engine, [engine.tasks[0].grader.dimension])
     return Blame(run, dimension, setup.experiment.contender(candidate), undone)
 
