@@ -292,7 +292,7 @@ def test_a_run_does_not_stop_early_while_answering_is_in_doubt(tmp_path):
     given = experiment(tmp_path, cases(300), lambda q: "Far too many words here.", new, SHORT)
     result = compare(given, stop_early=True)
     assert ships(result) == []
-    assert result.summary["n"].tolist()[0] < result.summary["n"].tolist()[1]
+    assert result.findings["answered"].tally.counts.n > 100
 
 
 def test_a_few_answers_do_not_show_that_a_side_always_answers(tmp_path):

@@ -21,7 +21,8 @@ _LABEL_EXTRAS = ("baseline_hash", "candidate_hash", "random", "version")
 _NO_SCORE = frozenset({"", "null", "none", "nan", "na", "n/a", "#n/a"})
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": None}
 ROWS_FORMAT = "promptlab-comparisons/2"
-_SAMPLINGS = {"": "fixed", "fixed": "fixed", "stopped": "stopped", "exhausted": "exhausted"}
+_ENDS = ("fixed", "exhausted", "stopped", "futile", "decided", "harmful", "outrun", "cleared")
+_SAMPLINGS = {"": "fixed"} | {name: name for name in _ENDS}
 _FORMATS = {"promptlab-comparisons/1", ROWS_FORMAT}
 
 

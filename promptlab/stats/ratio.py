@@ -11,6 +11,8 @@ from promptlab.stats.verdicts import Estimate, Finding, Preference, Tally
 
 # A side that is free must still give a ratio that JSON can hold.
 _LARGEST = 1e6
+# The interval holds for one look, so the early looks share their error. 3,000 cases have about this many.
+_LOOKS = 20
 
 
 def mean_interval(amounts: Floats, alpha: float) -> tuple[float, float]:
@@ -56,7 +58,7 @@ class Ratio:
 
         # On this scale a ratio of 1 is one half, and higher is better, so the usual verdicts apply.
         def as_preference(alpha: float) -> tuple[float, float]:
-            low, high = interval(alpha)
+            low, high = interval(alpha / _LOOKS if self.rule.stop_reason else alpha)
             return round(1.5 - high, 12), round(1.5 - low, 12)
 
         found = self.rule.verdict(1.5 - ratio, as_preference, Tally.of(scores))

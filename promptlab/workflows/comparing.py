@@ -117,7 +117,11 @@ def compare(
     setup = rubric.setup
     part = choose_part(setup, confirm=confirm)
     engine = _engine(rubric, part.cases)
-    _check_labels(setup.experiment)
+    named = _check_labels(setup.experiment)
+    if "overall" in named and len(rubric.dimensions) == 1:
+        named.add(rubric.dimensions[0].id)
+    for task in engine.tasks:
+        task.labelled = task.grader.dimension.id in named
     names = tuple(setup.experiment.contenders)
 
     def result() -> Comparison:
@@ -129,7 +133,7 @@ def compare(
         return [(draft.candidate, case) for case in draft.browser.select()["id"]]
 
     async def work(session: Session) -> None:
-        await engine.run(session, stop_early=stop_early, seed=seed)
+        await engine.run(session, stop_early=stop_early, seed=seed, require=require)
         await add_reasons(session, setup.judge, engine, shown)
 
     setup.call(work, setup.models(engine), progress, dask, refresh=refresh)
@@ -260,7 +264,9 @@ def try_case(
     return Sample(chosen, outputs_frame(outputs))
 
 
-def _check_labels(experiment: Experiment) -> None:
+def _check_labels(experiment: Experiment) -> set[str]:
+    """The dimensions that they name."""
     labels = read_labels(experiment.labels_path)
     if labels is not None and len(experiment.contenders) == 1:
         check_labels(labels, (BASELINE, experiment.contender()))
+    return set() if labels is None else set(labels["dimension"])

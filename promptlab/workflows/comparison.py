@@ -87,11 +87,12 @@ class Comparison(Pair):
     def leader(self) -> "Comparison":
         """The candidate that is most fit to ship. For "no-worse", that is the cheapest that is safe."""
 
-        def standing(result: Comparison) -> tuple[bool, float, int, float]:
+        def standing(result: Comparison) -> tuple[bool, bool, float, int, float]:
             safe = all(finding.safe for finding in result.findings.values())
             cost = result.sides[result.candidate].cost if safe and self.require == "no-worse" else inf
             preference = result.summary["preference"].mean()
             return (
+                any(metric.dropped for metric in result.methods.values()),
                 not safe,
                 np.nan_to_num(cost, nan=inf),
                 RANKING.index(result.decision),
@@ -240,7 +241,8 @@ class Comparison(Pair):
         """What a reader must know beside the verdicts."""
         notes = [(name, note) for name in self.findings if (note := " ".join(_notes_on(self, name)))]
         warnings = [self.outage, *self.about.notes] if self.calls_failed else list(self.about.notes)
-        sizes = [f.tally.counts.n for f in self.findings.values() if f.metric.sampling != "stopped"]
+        whole = [f.tally for f in self.findings.values() if not f.metric.stop_reason]
+        sizes = [tally.counts.n for tally in whole if not tally.n_one_order]
         if sizes and min(sizes) < ADVISED_CASES and not self.calls_failed:
             warnings.append(
                 f"With {count(min(sizes), 'case')}, only a large difference can show. Add more cases, to at "
@@ -381,9 +383,9 @@ def _notes_on(result: Comparison, name: str) -> Iterator[str]:
     if finding.tally.nothing_passes:
         example = result.scores[(result.scores["dimension"] == name) & (result.scores["value"] == 0)].iloc[0]
         yield f'Check the dimension. On case "{example["id"]}", for example: {example["reason"]}'
-    if finding.metric.sampling == "stopped":
+    if why := finding.metric.stop_reason:
         used = count(finding.tally.counts.n, "case")
-        yield f"Settled after {used}; the interval allows for stopping early."
+        yield f"Stopped after {used}: {why}. The interval allows for stopping early."
     alone = name not in result.side_by_side and name not in result.measures
     if alone and finding.tally.cases.losses and not finding.metric.required:
         yield f"The candidate newly fails {count(finding.tally.cases.losses, 'case')}."

@@ -154,7 +154,7 @@ class Pair(Result):
     @cached_property
     def _decided(self) -> Decision:
         seen = {name: finding.final for name, finding in self.findings.items()}
-        return decide(seen, {name: finding.worst for name, finding in self.findings.items()})
+        return decide(seen, {name: finding.worst for name, finding in self.findings.items()}, ANSWERED)
 
     @property
     def decision(self) -> str:
@@ -264,6 +264,7 @@ def summary_row(dimension: str, outcomes: pd.DataFrame, finding: Finding) -> dic
         "baseline_pass_rate": outcomes["baseline_pass"].mean(),
         "candidate_pass_rate": outcomes["candidate_pass"].mean(),
         "note": raw.note,
+        "stopped": finding.metric.stop_reason,
     }
     if corrected := finding.corrected:
         row |= {"corrected_preference": corrected.value, "corrected_verdict": corrected.verdict}
