@@ -286,13 +286,13 @@ def _whole(drawn: np.ndarray, metrics: list[Preference]) -> Race:
     return Race([[_finding(Counts(*c), m) for c, m in zip(own, metrics, strict=True)] for own in field], 1)
 
 
-def ships_early(mix: Mix, margin: float, n: int, runs: int) -> tuple[float, float]:
+def ships_early(mix: Mix, margin: float, n: int, runs: int) -> dict[str, float]:
     """As ``ships``: the share that exit 0 with stopping early, and on the same cases without it."""
     margins, found = [MARGIN, MARGIN, margin], []
     for drawn in draw_rounds(n, [[CLEAR_GAIN, UNCHANGED, mix]], runs):
         both = race(drawn, margins), _whole(drawn, [Preference(each, family=3) for each in margins])
         found.append([each.decisions[0].name == "BETTER" for each in both])
-    return tuple(np.mean(found, axis=0))
+    return dict(zip(("stopping early", "whole"), np.mean(found, axis=0), strict=True))
 
 
 def named_safe(mix: Mix, runs: int, tried: int = 15, n: int = 200) -> dict[str, float]:
@@ -455,20 +455,14 @@ def _saving_figures() -> None:
 
 
 def _early_ship_figures() -> None:
-    _saving_figures()
+    _show(
+        "Any of 15 candidates at 35% is safe, on 200 cases (200 runs)",
+        {mix: named_safe(mix, 200) for mix in ((20, 30, 50), (35, 0, 65))},
+    )
     thirds = THIRD_DIMENSION | {"one at 45%": ((30, 30, 40), MARGIN)}
-    sizes = {30: 2000, 100: 2000, 200: 2000, 1000: 200}
-    _show(
-        "Exit 0 with stopping early (and without), by cases (2,000 runs; 200 at 1,000 cases)",
-        {
-            name: {n: "{:.1%} ({:.1%})".format(*ships_early(*third, n, runs)) for n, runs in sizes.items()}
-            for name, third in thirds.items()
-        },
-    )
-    _show(
-        "Any of 15 candidates at 35% is safe, on 200 cases (1,000 runs)",
-        {mix: named_safe(mix, 1000) for mix in ((20, 30, 50), (35, 0, 65))},
-    )
+    for n, runs in ((200, 1000), (100, 1000), (30, 1000), (1000, 100)):
+        shares = {name: ships_early(*third, n, runs) for name, third in thirds.items()}
+        _show(f"Exit 0 beside one clear gain, {n:,} cases ({runs:,} runs)", shares)
 
 
 def _blame_figures() -> None:
@@ -524,6 +518,7 @@ def main() -> None:
         "ships": _ship_figures,
         "traps": _trap_figures,
         "intervals": _interval_figures,
+        "savings": _saving_figures,
         "early-ships": _early_ship_figures,
         "blame": _blame_figures,
         "gate": _gate_figures,

@@ -47,6 +47,12 @@ def test_a_race_of_eight_takes_a_quarter_of_the_calls():
     assert found["BETTER"] == 1
 
 
+def test_the_last_look_makes_up_for_the_early_ones():
+    tally = Tally(Counts(61, 60, 79))
+    assert Preference().read(tally).safe
+    assert not Preference(sampling="exhausted").read(tally).safe
+
+
 def test_of_fifteen_harmful_candidates_none_is_named_safe():
     assert max(accuracy.named_safe((35, 0, 65), runs=50).values()) <= 0.02
 

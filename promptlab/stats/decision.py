@@ -23,11 +23,9 @@ def decide(
     at_worst: Mapping[str, Estimate] | None = None,
     answering: Collection[str] = (),
 ) -> Decision:
-    """Decide. A favourable decision must also hold ``at_worst``, with the missing cases against it.
-
-    A gain in ``answering`` that does not hold at worst is only the baseline's outage, and is no gain at all.
-    """
+    """Decide. A favourable decision must also hold ``at_worst``, with the missing cases against it."""
     at_worst = at_worst or seen
+    # A gain in answering that does not hold at worst is only the baseline's outage.
     credited = {name: at_worst[name] if name in answering else e for name, e in seen.items()}
     gains, harms = _confirmed(credited, "BETTER"), _confirmed(seen, "WORSE")
     if gains and harms:

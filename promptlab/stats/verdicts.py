@@ -201,7 +201,9 @@ class Preference:
         if self.dropped:
             return self.stop_reason
         alpha = SAFE_ALPHA * _ERROR_SHARE[self.sampling] / self.candidates
-        if value > 0.5 - self.margin / 2 + ROUNDING and interval(alpha)[0] >= 0.5 - self.margin:
+        # The early looks let a few losses through, so the last is that much stricter about the value too.
+        slack = self.margin * (0.45 if self.sampling == "exhausted" else 0.5)
+        if value > 0.5 - slack + ROUNDING and interval(alpha)[0] >= 0.5 - self.margin:
             return ""
         more = more_cases_for_safety(tally.counts, self.margin, alpha)
         return f"{_record(tally.counts)}, and about {more:,} more cases would tell"
