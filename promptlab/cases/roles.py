@@ -37,6 +37,7 @@ _BESIDE = {
 }
 # Some tools keep the reference under these names, and others the answer under test.
 _AMBIGUOUS = ["answer", "answers", "output", "答案", "回答", "输出"]
+_LABELS = ["label", "gold_label", "true_label", "expected_label"]
 _LANGSMITH = re.compile(r"(input|output)s?[\s_.]+(?!tokens?$)(.+)", re.IGNORECASE)
 
 ROLES = tuple(_NAMES)
@@ -85,6 +86,10 @@ def assign_roles(
             f'{source}: "{unsure[0]}" could be the reference or an answer under test. If it is the '
             f'reference, set `columns: {{reference: {unsure[0]}}}`; if not, `columns: {{reference: ""}}`.'
         )
+    # Beside any other reference, or where the model is shown it, a label is only a tag.
+    labels = [name for name in _matching(_LABELS, free) if name not in in_prompt]
+    if labels and not {"reference", "references"} & {*roles, *columns}:
+        roles["reference"] = labels[0]
     for role, names in _BESIDE.items():
         # What a prompt places is that prompt's to send, or to leave out.
         found = [name for name in _matching(names.split(), free) if role == "group" or name not in in_prompt]
