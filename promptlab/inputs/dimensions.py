@@ -1,15 +1,50 @@
 """A dimension: one quality that is graded on its own."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
+from promptlab.errors import did_you_mean
 from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
 from promptlab.inputs.settings import Limit, Share
 from promptlab.inputs.sources import function_name
 
 GraderName = Literal["rule", "reference", "pairwise", "judge", "measure"]
 Measure = Literal["cost", "latency", "tokens", "words", "steps"]
+
+GOLD = {
+    "label": "a label",
+    "fields": "a JSON object",
+    "number": "a number",
+    "tool_calls": 'a list such as [{"name": "find", "arguments": {}}]',
+}
+"""The conditions that hold an answer against a gold one, and what each needs of a case."""
+TEMPLATES: dict[str, tuple[str, GraderName | None]] = {
+    "relevance": ("Answers what was asked, without drifting from it.", "pairwise"),
+    "tone": ("The tone suits the reader and their mood.", "pairwise"),
+    "factual_accuracy": ("States only correct facts.", None),
+    "correctness": ("Gives the correct answer.", None),
+    "conciseness": ("Says what is needed in few words.", "pairwise"),
+    "instruction_following": ("Does what the instructions ask, and nothing that they forbid.", "pairwise"),
+    "faithfulness": ("Every claim is supported by the context.", "judge"),
+    "citation_accuracy": ("Each citation points to a source that supports its claim.", "pairwise"),
+    "completeness": ("Covers every fact that a full answer needs.", None),
+    "no_hallucination": ("Invents no names, numbers or facts.", "judge"),
+    "bug_detection": ("Finds the real bugs.", None),
+    "false_positives": ("Reports no problem that isn't one.", "pairwise"),
+    "actionability": ("Says exactly what to change.", "pairwise"),
+    "style": ("Follows the usual style of the language.", "pairwise"),
+    "tool_selection": ("Calls the right tools with the right arguments.", None),
+    "step_efficiency": ("Takes no needless step.", "pairwise"),
+    "error_recovery": ("Handles errors and missing information sensibly.", "pairwise"),
+    "output_format": ("Keeps to the format that was asked for.", "pairwise"),
+    "meaning": ("Carries the whole meaning of the source, with nothing added.", None),
+    "fluency": ("Reads as if a native speaker wrote it.", "pairwise"),
+    "terminology": ("Renders names and technical terms correctly and consistently.", "pairwise"),
+    "clarity": ("Is easy to understand at the first reading.", "pairwise"),
+    "no_distortion": ("Says nothing that the source does not.", "judge"),
+    "originality": ("Fits the case at hand, and does not copy from examples.", "pairwise"),
+}
 
 
 def _text(value: Any) -> Any:
@@ -30,6 +65,16 @@ class Rule(Settings):
     is_json: bool | None = Field(None, alias="json")
     json_schema: dict[str, Any] | str | None = None
     function: Any = None
+    label: str | None = None
+    fields: str | None = None
+    number: str | None = None
+    tool_calls: str | None = None
+    tolerance: Annotated[float, NUMBER, Field(ge=0)] | None = None
+
+    @property
+    def gold(self) -> str | None:
+        """Its condition that needs a gold answer."""
+        return next((name for name in GOLD if getattr(self, name) is not None), None)
 
     @field_validator("contains", "not_contains", mode="before")
     @classmethod
@@ -39,7 +84,7 @@ class Rule(Settings):
             raise ValueError("give the text to look for, or a list of texts.")
         return list(map(_text, phrases))
 
-    @field_validator("equals", "regex", mode="before")
+    @field_validator("equals", "regex", "label", mode="before")
     @classmethod
     def _as_written(cls, value: Any) -> Any:
         return _text(value)
@@ -57,6 +102,10 @@ class Rule(Settings):
     def _not_empty(self) -> Self:
         if not self.written():
             raise ValueError(f"set at least one of {', '.join(self.key_names())}.")
+        if len(gold := [name for name in GOLD if name in self.written()]) > 1:
+            raise BadKey(gold[1], f"the rule has `{gold[0]}` already. Give each its own dimension.")
+        if self.tolerance is not None and self.gold in (None, "label"):
+            raise BadKey("tolerance", "only `number`, `fields` and `tool_calls` use it. Remove it.")
         return self
 
 
@@ -73,6 +122,17 @@ class Dimension(Settings):
     min_pass_rate: Share | None = None
     why: str = ""
     """Why it was suggested."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_name(cls, data: Any) -> Any:
+        if not isinstance(data, str):
+            return data
+        if data in get_args(Measure):
+            return {"id": data, "measure": data}
+        if data not in TEMPLATES:
+            raise ValueError(f'no template is called "{data}". {did_you_mean(data, TEMPLATES)}')
+        return {"id": data, "description": TEMPLATES[data][0]}
 
     @field_validator("grader", mode="before")
     @classmethod
@@ -110,6 +170,11 @@ class Dimension(Settings):
         if self.min_pass_rate is not None and self.grader == "pairwise":
             raise BadKey("min_pass_rate", "the pairwise grader passes and fails nothing. Use `judge`.")
         return self
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether it has classes or fields. A rare one may come last, so it cannot stop early."""
+        return self.rule is not None and self.rule.gold in ("label", "fields")
 
     @property
     def wording(self) -> str:

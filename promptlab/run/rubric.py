@@ -160,7 +160,8 @@ class Rubric:
         if dimension.measure:
             return MeasureGrader(dimension)
         if dimension.rule:
-            return RuleGrader(dimension, setup.frame, setup.importer, self._experiment.folder)
+            model = self._experiment.model_of(candidate)
+            return RuleGrader(dimension, setup.frame, setup.importer, self._experiment.folder, model)
         self.check_cases(dimension, owner)
         return setup.judge.grader(dimension, self._instructions(candidate), alone=alone)
 

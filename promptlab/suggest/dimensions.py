@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pydantic import Field, field_validator
 
 from promptlab.errors import PromptlabError
-from promptlab.inputs.dimensions import Dimension, GraderName
+from promptlab.inputs.dimensions import TEMPLATES, Dimension, GraderName
 from promptlab.inputs.settings import Model
 from promptlab.models.replies import StrictReply
 from promptlab.models.request import CallError, Request
@@ -17,32 +17,6 @@ from promptlab.suggest.changes import PromptDiff
 
 FEWEST, MOST = 3, 5
 
-_TEMPLATES: dict[str, tuple[str, GraderName | None]] = {
-    "relevance": ("Answers what was asked, without drifting from it.", "pairwise"),
-    "tone": ("The tone suits the reader and their mood.", "pairwise"),
-    "factual_accuracy": ("States only correct facts.", None),
-    "correctness": ("Gives the correct answer.", None),
-    "conciseness": ("Says what is needed in few words.", "pairwise"),
-    "instruction_following": ("Does what the instructions ask, and nothing that they forbid.", "pairwise"),
-    "faithfulness": ("Every claim is supported by the context.", "judge"),
-    "citation_accuracy": ("Each citation points to a source that supports its claim.", "pairwise"),
-    "completeness": ("Covers every fact that a full answer needs.", None),
-    "no_hallucination": ("Invents no names, numbers or facts.", "judge"),
-    "bug_detection": ("Finds the real bugs.", None),
-    "false_positives": ("Reports no problem that isn't one.", "pairwise"),
-    "actionability": ("Says exactly what to change.", "pairwise"),
-    "style": ("Follows the usual style of the language.", "pairwise"),
-    "tool_selection": ("Calls the right tools with the right arguments.", None),
-    "step_efficiency": ("Takes no needless step.", "pairwise"),
-    "error_recovery": ("Handles errors and missing information sensibly.", "pairwise"),
-    "output_format": ("Keeps to the format that was asked for.", "pairwise"),
-    "meaning": ("Carries the whole meaning of the source, with nothing added.", None),
-    "fluency": ("Reads as if a native speaker wrote it.", "pairwise"),
-    "terminology": ("Renders names and technical terms correctly and consistently.", "pairwise"),
-    "clarity": ("Is easy to understand at the first reading.", "pairwise"),
-    "no_distortion": ("Says nothing that the source does not.", "judge"),
-    "originality": ("Fits the case at hand, and does not copy from examples.", "pairwise"),
-}
 _BY_TASK = {
     "chatbot": ["relevance", "tone", "factual_accuracy", "conciseness", "instruction_following"],
     "RAG": ["faithfulness", "citation_accuracy", "completeness", "no_hallucination"],
@@ -74,7 +48,7 @@ def recommended_grader(dimension: Dimension, columns: Collection[str]) -> Grader
         return "reference"
     if dimension.min_pass_rate is not None:
         return "judge"
-    return _TEMPLATES.get(dimension.id, ("", None))[1] or "pairwise"
+    return TEMPLATES.get(dimension.id, ("", None))[1] or "pairwise"
 
 
 def word_limit_text(limit: int | None) -> str:
@@ -91,7 +65,7 @@ def ranked_dimensions(change: PromptDiff, columns: Collection[str]) -> list[Dime
     for name, why in _reasons(change, columns):
         if name == "faithfulness" and "context" not in columns:
             name = "no_hallucination"
-        description, rule = _TEMPLATES[name][0], None
+        description, rule = TEMPLATES[name][0], None
         if name == "conciseness" and change.word_limit:
             description, rule = word_limit_text(change.word_limit), {"max_words": change.word_limit}
         elif name == "output_format" and change.asks_for_json:
