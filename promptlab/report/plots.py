@@ -111,14 +111,17 @@ def heat_map(summary: pd.DataFrame, by: str, ax: Axes) -> Axes:
     values, texts = (
         cells.pivot(index=by, columns="dimension", values=v).reindex(**order) for v in ("preference", "text")
     )
-    palette = sns.blend_palette([ORANGE, "#f1f1f1", BLUE], as_cmap=True)
+    return _grid(values, texts, [ORANGE, "#f1f1f1", BLUE], ax)
+
+
+def _grid(values: pd.DataFrame, texts: pd.DataFrame, colours: list[str], ax: Axes) -> Axes:
     sns.heatmap(
         values,
         annot=texts,
         fmt="",
         vmin=0,
         vmax=1,
-        cmap=palette,
+        cmap=sns.blend_palette(colours, as_cmap=True),
         cbar=False,
         linewidths=1.5,
         linecolor=GREY,
@@ -131,6 +134,15 @@ def heat_map(summary: pd.DataFrame, by: str, ax: Axes) -> Axes:
     ax.tick_params(length=0, labelsize=9)
     ax.tick_params(axis="y", labelrotation=0)
     ax.set_xticks(ax.get_xticks(), _short(values.columns.tolist()), rotation=25, ha="right")
+    return ax
+
+
+def confusion(counts: pd.DataFrame, side: str, ax: Axes) -> Axes:
+    """Each cell is shaded by its share of its row, so that a rare class shows as clearly as any."""
+    shares = counts.div(counts.sum(axis=1).clip(lower=1), axis=0)
+    texts = counts.map(lambda n: f"{n:,}" if n else "")
+    _grid(shares, texts, ["#f1f1f1", BLUE], ax)
+    ax.set(xlabel=f"Answered by {_short([side])[0]}", ylabel="Gold label")
     return ax
 
 

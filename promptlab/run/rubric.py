@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, zip_longest
 
-from promptlab.cases.tables import place
+from promptlab.cases.tables import find_column, place
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Grader
 from promptlab.graders.measures import MeasureGrader
@@ -18,11 +18,12 @@ from promptlab.local.judge import KEYLESS_JUDGE
 from promptlab.models.budget import price
 from promptlab.report.page import Block, Table, Text
 from promptlab.report.result import Presentable
+from promptlab.run.golds import gold_dimensions
 from promptlab.run.history import history
 from promptlab.run.record import RunInfo
 from promptlab.run.setup import Setup
 from promptlab.suggest.changes import PromptDiff
-from promptlab.suggest.dimensions import MOST, ranked_dimensions, with_grader
+from promptlab.suggest.dimensions import FEWEST, MOST, ranked_dimensions, with_grader
 
 GRADERS = {
     "rule": "Code checks each answer, at no cost.",
@@ -100,17 +101,47 @@ class Rubric:
     @cached_property
     def suggestions(self) -> list[Dimension]:
         """All that apply, whether or not the judge can grade them."""
-        columns = self.setup.frame.columns
-        rankings = [ranked_dimensions(self.diff(name), columns) for name in self._experiment.contenders]
-        merged: dict[str, Dimension] = {}
+        columns, alone = self.setup.frame.columns, self._experiment.baseline is None
+        rankings = [
+            ranked_dimensions(self.diff(name), columns, alone=alone) for name in self._experiment.contenders
+        ]
+        merged = {dimension.id: dimension for dimension in self._golds}
         # Each candidate's edit may break something else, so they take turns.
         for dimension in filter(None, chain.from_iterable(zip_longest(*rankings))):
             merged.setdefault(dimension.id, dimension)
-        return list(merged.values())
+        return list((merged | {dimension.id: dimension for dimension in self._measures}).values())
+
+    @cached_property
+    def _golds(self) -> list[Dimension]:
+        frame, sources = self.setup.frame, self._experiment.sources.values()
+        return gold_dimensions(frame, [find_column(frame, s.column) for s in sources if s.column])
+
+    @cached_property
+    def _measures(self) -> list[Dimension]:
+        """What another model or setting may cost, and an agent's steps, where they can be measured."""
+        experiment, found = self._experiment, []
+        if experiment.baseline is None or None in self.setup.prompts.values():
+            return []
+        if any(map(self._swap, experiment.contenders)):
+            free = all(price(experiment.model_of(side), 1, 1) == 0 for side in experiment.sources)
+            why = "The two sides' models or settings differ."
+            found += [(name, name, why) for name in (["latency"] if free else ["cost", "latency"])]
+        if "tool_results" in experiment.model_fields_set:
+            found.append(("step_efficiency", "steps", "The tools are run, so the steps can be counted."))
+        return [
+            Dimension(id=name, grader="measure", measure=measure, why=why)
+            for name, measure, why in found
+            if not self._unmeasurable(measure)
+        ]
 
     def suggested(self) -> Dimensions:
         """The best of those that the judge can grade."""
-        top, spare = self.suggestions[:MOST], self.suggestions[MOST:]
+        qualities = [dimension for dimension in self.suggestions if not dimension.measure]
+        if any(gold.rule and not gold.rule.tool_calls for gold in self._golds):
+            # A label or a number is right or wrong, which leaves a judge nothing to add.
+            qualities = [dimension for dimension in qualities if dimension.rule]
+        room = max(FEWEST, MOST - len(self._measures))
+        top, spare = qualities[:room], qualities[room:]
         usable = [dimension for dimension in top if not self.obstacle(dimension)]
         for dimension in spare:
             # Two checks against the same text would only repeat each other.
@@ -119,13 +150,18 @@ class Rubric:
         left_out = ", ".join(dimension.id for dimension in top if dimension not in usable)
         note = f"The local judge cannot grade {left_out}. "
         note += f"One line adds them: `{HOSTED_JUDGE}`, or {KEYLESS_JUDGE}."
-        return Dimensions(usable[:MOST], note if left_out else "")
+        # On measures alone, a quick wrong answer would win.
+        measures = self._measures if usable else []
+        return Dimensions([*usable[:room], *measures], note if left_out else "")
 
     @cached_property
     def dimensions(self) -> Dimensions:
         """The experiment's own. With none, the last attempt's, and any that are suggested besides."""
         if own := self._experiment.dimensions:
-            return Dimensions(with_grader(dimension, self.setup.frame.columns) for dimension in own)
+            alone = self._experiment.baseline is None
+            return Dimensions(with_grader(d, self.setup.frame.columns, alone=alone) for d in own)
+        if self._experiment.baseline is None:
+            return self.suggested()
         # Rewording the candidate changes the suggestions, and must not drop what it got worse on.
         kept, suggested = self._last_dimensions(), self.suggested()
         new = [dimension for dimension in suggested if all(dimension.id != old.id for old in kept)]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from pydantic import Field, field_validator
 
@@ -55,14 +56,26 @@ def word_limit_text(limit: int | None) -> str:
     return f"At most {limit} words."
 
 
-def with_grader(dimension: Dimension, columns: Collection[str]) -> Dimension:
-    return dimension.model_copy(update={"grader": dimension.grader or recommended_grader(dimension, columns)})
+def with_grader(dimension: Dimension, columns: Collection[str], *, alone: bool = False) -> Dimension:
+    """With ``alone`` there is no baseline, so each answer must pass or fail by itself."""
+    recommended = recommended_grader(dimension, columns)
+    if alone and recommended == "pairwise":
+        recommended = "judge"
+    return dimension.model_copy(update={"grader": dimension.grader or recommended})
 
 
-def ranked_dimensions(change: PromptDiff, columns: Collection[str]) -> list[Dimension]:
+def ranked_dimensions(
+    change: PromptDiff, columns: Collection[str], *, alone: bool = False
+) -> list[Dimension]:
     """Every dimension that applies, the most useful first."""
     ranked: dict[str, Dimension] = {}
-    for name, why in _reasons(change, columns):
+    reasons = list(_reasons(change, columns))
+    if alone:
+        # With no edit to read, what the whole prompt asks for comes first.
+        change = replace(change, baseline="")
+        asked = {"conciseness": change.word_limit, "output_format": change.asks_for_json}
+        reasons = [(name, "The prompt asks for it.") for name in asked if asked[name]] + reasons
+    for name, why in reasons:
         if name == "faithfulness" and "context" not in columns:
             name = "no_hallucination"
         description, rule = TEMPLATES[name][0], None
@@ -71,7 +84,7 @@ def ranked_dimensions(change: PromptDiff, columns: Collection[str]) -> list[Dime
         elif name == "output_format" and change.asks_for_json:
             description, rule = "Is valid JSON.", {"json": True}
         dimension = Dimension.parse({"id": name, "description": description, "rule": rule, "why": why}, name)
-        ranked.setdefault(name, with_grader(dimension, columns))
+        ranked.setdefault(name, with_grader(dimension, columns, alone=alone))
     return list(ranked.values())
 
 
@@ -144,5 +157,8 @@ async def tailored(
             f"The judge could not tailor the dimensions: {error} Use the templates, or try again."
         ) from None
     # A check that code can make stays one.
-    rules = {draft.id: draft for draft in drafts if draft.rule}
-    return [rules.get(found.id) or Dimension(**found.model_dump()) for found in reply.parsed.dimensions]
+    rules = {draft.id: draft for draft in drafts if draft.rule or draft.measure}
+    proposed = {found.id: Dimension(**found.model_dump()) for found in reply.parsed.dimensions}
+    # The judge saw neither the gold answers nor the models, so it cannot drop what checks those.
+    kept = [d for d in drafts if d.id not in proposed and (d.measure or (d.rule and d.rule.gold))]
+    return [*kept, *(rules.get(name, dimension) for name, dimension in proposed.items())]
