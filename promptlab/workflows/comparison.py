@@ -235,7 +235,8 @@ class Comparison(Pair):
 
     def statistics(self) -> list[Block]:
         """The tables and the plots."""
-        return [*_preferences(self), *_measures(self), *_all_candidates(self), *_tradeoff(self)]
+        parts = [block for breakdown in self.breakdowns.values() for block in breakdown.blocks()]
+        return [*_preferences(self), *_measures(self), *parts, *_all_candidates(self), *_tradeoff(self)]
 
     def remarks(self) -> list[Block]:
         """What a reader must know beside the verdicts."""

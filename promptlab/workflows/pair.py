@@ -20,6 +20,7 @@ from promptlab.stats.intervals import N_RESAMPLES
 from promptlab.stats.outcomes import case_outcomes, scores_between
 from promptlab.stats.ratio import Ratio, amounts
 from promptlab.stats.verdicts import Estimate, Finding, Preference, find
+from promptlab.workflows.breakdown import Breakdown, breakdowns
 from promptlab.workflows.labels import MatchedLabels, label_column, match_labels, tied_to_answers
 from promptlab.workflows.sides import Side
 
@@ -109,10 +110,17 @@ class Pair(Result):
         for name, outcomes in self.by_dimension.items():
             metric = self.methods[name]
             found[name] = Ratio(metric).find(outcomes) if name in self.measures else find(outcomes, metric)
+        for name, breakdown in self.breakdowns.items():
+            found[name] = breakdown.applied(found[name])
         for name in self.matched_labels.objections:
             doubt = "people preferred the baseline, and nobody has labelled these answers and cases since"
             found[name] = replace(found[name], final=replace(found[name].final, doubt=doubt))
         return found
+
+    @cached_property
+    def breakdowns(self) -> dict[str, Breakdown]:
+        """Each ``label`` dimension by class, and each ``fields`` dimension by field."""
+        return breakdowns(self.scores, self.candidate, self.baseline)
 
     @cached_property
     def measures(self) -> dict[str, str]:
@@ -154,7 +162,9 @@ class Pair(Result):
     @cached_property
     def _decided(self) -> Decision:
         seen = {name: finding.final for name, finding in self.findings.items()}
-        return decide(seen, {name: finding.worst for name, finding in self.findings.items()}, ANSWERED)
+        for breakdown in self.breakdowns.values():
+            seen |= breakdown.losses()
+        return decide(seen, seen | {name: finding.worst for name, finding in self.findings.items()}, ANSWERED)
 
     @property
     def decision(self) -> str:
@@ -228,9 +238,9 @@ class Pair(Result):
 
     def verdicts(self) -> dict[str, Any]:
         """The decision and each dimension's figures, as JSON holds them."""
-        by_dimension = {
-            name: _dimension_json(self._row(name), finding) for name, finding in self.findings.items()
-        }
+        by_dimension = {name: _dimension_json(self._row(name), finding) for name, finding in self.findings.items()}
+        for name, breakdown in self.breakdowns.items():
+            by_dimension[name] |= breakdown.to_dict()
         return {"decision": self.decision, "reason": self.reason, "by_dimension": by_dimension}
 
 
