@@ -1,5 +1,7 @@
 """Comparison rows from any judge, and people's labels."""
 
+import ast
+import json
 import math
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -50,6 +52,7 @@ def _with_own_columns(rows: Frame) -> Frame:
         "sampling": lambda cell: _SAMPLINGS[as_name(cell).lower()],
         "unit": as_name,
         "measure": lambda cell: as_name(cell) or None,
+        "metadata": _metadata,
         "amount": lambda cell: float(as_name(cell).replace(",", ".") or "nan"),
     }
     formats = set(map(str, rows["format"].tolist())) if "format" in rows else set()
@@ -130,11 +133,20 @@ def _converted(rows: Frame, column: str, convert: Callable[[Any], Any], wanted: 
     for index, cell in zip(rows.index.tolist(), rows[column].tolist(), strict=True):
         try:
             values.append(convert(cell))
-        except (ValueError, KeyError, OverflowError) as error:
+        except (ValueError, KeyError, OverflowError, SyntaxError) as error:
             raise PromptlabError(
                 f'{place(rows, index)}: "{column}" is "{as_text(cell)[:60]}". {wanted}.'
             ) from error
     return values
+
+
+def _metadata(cell: Any) -> dict[str, Any] | None:
+    """What a rule found. DataFrame.to_csv writes it the way Python prints it."""
+    if isinstance(cell, str) and cell:
+        cell = json.loads(cell) if cell.startswith('{"') else ast.literal_eval(cell)
+    if cell and not isinstance(cell, dict):
+        raise ValueError(cell)
+    return cell or None
 
 
 def _flag(cell: Any) -> bool | None:

@@ -145,6 +145,6 @@ def judgments_from(scores: pd.DataFrame, baseline: str) -> pd.DataFrame:
         candidate_failed=(own_failed != other_failed) & (own_failed == ours),
     )
     names = {"value": "score"} | {new: old for old, new in _SIDES.items()}
-    rows = rows.drop(columns=["against", "failed", "metadata"], errors="ignore").rename(columns=names)
+    rows = rows.drop(columns=["against", "failed"], errors="ignore").rename(columns=names)
     first = ["id", "dimension", "repeat", "model_a", "model_b", "score"]
     return Frame(rows[[*first, *rows.columns.drop(first)]])
