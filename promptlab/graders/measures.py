@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from promptlab.graders.base import Output, Score
+from promptlab.graders.reading import count_words
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case
 from promptlab.models.budget import dollars
 from promptlab.models.session import Session
-from promptlab.suggest.diff import count_words
 
 
 def amount_text(measure: str, amount: float) -> str:
