@@ -61,7 +61,7 @@ def file(tmp_path):
         ("baseline: {file: a, text: b}", "exactly one"),
         ("candidates: {b: {text: Yo}}", "either `candidate` or `candidates`"),
         ("dimensions: {id: a}", "needs a list"),
-        ("dimensions: [tone]", r"dimensions\[1\]: this needs keys"),
+        ("dimensions: [3]", r"dimensions\[1\]: this needs keys"),
         ("dimensions: [{id: a, description: Warm, kind and brief}]", "a comma has split a text.*quotes"),
         ("dimensions:\n- {id: a, description: b}\n- {id: c}", r"line 5, dimensions\[2\].description"),
         ("dimensions: [{id: a, description: b}, {id: a, description: c}]", '"a" is used 2 times'),
