@@ -74,7 +74,12 @@ FIND, PAY = {"name": "find", "arguments": {"id": 7}}, {"name": "pay", "arguments
 @pytest.mark.parametrize(
     ("condition", "cell", "passing", "failing"),
     [
-        ("contains", "5", ["It is 5.", "$5.00", "3-5", "[4,5]", "5kg"], ["25", "5.5", "0.5", "5,000", "-5", "It is .5"]),
+        (
+            "contains",
+            "5",
+            ["It is 5.", "$5.00", "3-5", "[4,5]", "5kg"],
+            ["25", "5.5", "0.5", "5,000", "-5", "It is .5"],
+        ),
         ("contains", 1250, ["$1,250"], ["11,250", "1250.5"]),
         ("contains", "30 days", ["30\u00a0days", "３０ days"], ["130 days"]),
         ("contains", ["refund", "week"], ["A refund in a week."], ["A refund."]),
@@ -89,17 +94,47 @@ FIND, PAY = {"name": "find", "arguments": {"id": 7}}, {"name": "pay", "arguments
         ("equals", "1.10", ["1.10"], ["1.1"]),
         ("equals", 'Say "hi"', ["Say “hi”"], ["say hi"]),
         ("equals", "", [" "], ["null"]),
-        ("label", "Late fee", [' "late  FEE". ', "**Late fee.**", "“late fee”"], ["Not late fee", "late", ""]),
+        (
+            "label",
+            "Late fee",
+            [' "late  FEE". ', "**Late fee.**", "“late fee”"],
+            ["Not late fee", "late", ""],
+        ),
         ("label", 1.0, ["1"], ["10", "-1"]),
         ("label", "A*", ["a*"], ["A"]),
-        ("number", 1250, ["2 make $1,250.00.", "1.250,00 €", "1 250", "1.25 thousand", "1.25e3", "1250 m²"], ["1,250 or 3", "-$1,250", "1.250", "none"]),
-        ("number", "4 - 4.75 = -0.75", ["−.75", "-3/4", "-0,75"], ["0.75", "1-0.75"]),
+        (
+            "number",
+            1250,
+            ["2 make $1,250.00.", "1.250,00 €", "1 250", "1.25 thousand", "1.25e3", "1250 m²"],
+            ["1,250 or 3", "-$1,250", "1.250", "none"],
+        ),
+        ("number", "4 - 4.75 = -0.75", ["−.75", "-3/4", r"-\frac{3}{4}", "-0,750"], ["0.75", "1-0.75"]),
         ("number", 3, ["1,2,3", "3 tonnes of CO2"], ["v1.2.3", "2/3"]),
-        ("fields", {"a": {"b": 19.9}, "c": None}, ['```json\n{"z": 1, "a": {"b": 19.90}}\n```'], ['{"a": {"b": "19.9"}}', '{"a": {"b": 19.9}, "c": 0}', '[{"a": {"b": 19.9}}]', '{"a": {"b": NaN}}', "No"]),
-        ("tool_calls", [FIND, PAY], [json.dumps({"tool_calls": [PAY, FIND]}), json.dumps([FIND, PAY])], [json.dumps([FIND]), json.dumps([FIND, PAY, PAY]), json.dumps([FIND | {"arguments": {"id": 8}}, PAY])]),
+        (
+            "fields",
+            {"a": {"b": 19.9}, "c": None},
+            ['See [1]: {"a": {"b": 19.9}}', '```json\n{"z": 1, "a": {"b": 19.90}}\n```'],
+            [
+                '{"a": {"b": "19.9"}}',
+                '{"a": {"b": 19.9}, "c": 0}',
+                '[{"a": {"b": 19.9}}]',
+                '{"a": {"b": NaN}}',
+                "No",
+            ],
+        ),
+        (
+            "tool_calls",
+            [FIND, PAY],
+            [json.dumps({"tool_calls": [PAY, FIND]}), json.dumps([FIND, PAY])],
+            [
+                json.dumps([FIND]),
+                json.dumps([FIND, PAY, PAY]),
+                json.dumps([FIND | {"arguments": {"id": 8}}, PAY]),
+            ],
+        ),
         ("tool_calls", [], ["Hello."], [json.dumps(PAY)]),
     ],
-)  # fmt: skip
+)
 def test_an_answer_is_read_as_a_person_would(condition, cell, passing, failing):
     found = {answer: grade({condition: "{{x}}"}, cell, answer).value for answer in passing + failing}
     assert found == dict.fromkeys(passing, 1) | dict.fromkeys(failing, 0)
@@ -131,7 +166,7 @@ def test_calls_are_read_from_all_the_messages_and_writing_one_down_is_no_call():
         sent = [{"id": "1", "function": c | {"arguments": json.dumps(c["arguments"])}} for c in calls]
         messages = [{"role": "assistant", "tool_calls": [call]} for call in sent]
         output = Output("c", "v", 0, json.dumps([FIND, PAY]), messages=[*messages, {"role": "assistant"}])
-        return grade({"tool_calls": "{{x}}"}, [FIND, PAY], output, Model(name="m", tools=[{}])).value
+        return grade({"tool_calls": [FIND, PAY]}, "", output, Model(name="m", tools=[{}])).value
 
     assert (made(PAY, FIND), made(PAY), made()) == (1, 0, 0)
 

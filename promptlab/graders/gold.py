@@ -43,8 +43,8 @@ class Gold:
         return {"fields": list(first)} if self.condition == "fields" else {}
 
     def read(self, case: str, output: Output) -> Found:
-        check = {"label": self._label, "fields": self._fields, "number": self._number}
-        results = [check.get(self.condition, self._tools)(output, value) for value in self.accepted[case]]
+        check = getattr(self, f"_{self.condition}")
+        results = [check(output, value) for value in self.accepted[case]]
         fault, found = min(results, key=lambda result: bool(result[0]))
         expected = self.expected(case)
         if "label" in expected and not fault:
@@ -80,7 +80,7 @@ class Gold:
         right = same_value(given, wanted, self.tolerance)
         return "" if right else f"Its final number is {given:f}, not {wanted:f}.", {"number": f"{given:f}"}
 
-    def _tools(self, output: Output, wanted: list[Any]) -> Found:
+    def _tool_calls(self, output: Output, wanted: list[Any]) -> Found:
         made = _calls([call for message in output.messages or [] for call in message.get("tool_calls") or []])
         # A model that has tools, and only writes a call down, has called nothing.
         if not made and not (output.messages and self.has_tools):
@@ -104,16 +104,16 @@ def _shown(value: Any) -> str:
 
 def _json_within(text: str) -> Any:
     """The JSON in an answer, which may have a code fence or a sentence around it."""
-    for opening, closing in sorted(["{}", "[]"], key=lambda pair: text.find(pair[0])):
-        data = as_json(text[text.find(opening) : text.rfind(closing) + 1])
-        if isinstance(data, dict | list):
-            return data
-    return None
+    spans = [
+        text[text.find(opening) : text.rfind(closing) + 1] for opening, closing in (("{", "}"), ("[", "]"))
+    ]
+    found = map(as_json, sorted(spans, key=len, reverse=True))
+    return next((data for data in found if data is not None), None)
 
 
 def _flat(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Each value by its dotted path. A list is one value."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in data.items():
         if isinstance(value, dict) and value and prefix.count(".") < MAX_DEPTH:
             fields |= _flat(value, f"{prefix}{key}.")
@@ -133,7 +133,7 @@ def _calls(data: Any) -> list[Any] | None:
         inner = call["function"] if isinstance(call.get("function"), dict) else call
         if "name" not in inner:
             return None
-        given = next(
+        given: Any = next(
             (inner[key] for key in ("arguments", "args", "input", "parameters") if inner.get(key)), {}
         )
         parsed = as_json(given) if isinstance(given, str) else None

@@ -24,16 +24,17 @@ _PLAIN = str.maketrans(
 _UNSPACED = re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff]+")
 _LETTERS_IN_A_WORD = 3.5
 _NUMBER = re.compile(
-    r"""(?P<minus>(?<![a-z\d)%-])[-–][$€£¥₹]?)?
+    r"""(?P<minus>(?<![a-z\d)%-])[-–]\\?[$€£¥₹]?)?
     (?<![a-z\d])(?<!\d\.)
-    (?: (?P<point>\d{1,3}(?:(?:,\d\d)*(?:,\d{3})+|(?:[ ']\d{3})+(?!,\d))(?:\.\d+)?)
-      | (?P<comma>\d{1,3}(?:(?:[. ]\d{3})+,\d+|(?:\.\d{3}){2,})|(?<!\d,)(?<!\[)\d+,\d+(?!,\d))
+    (?: (?P<point>(?!0)\d{1,3}(?:(?:,\d\d){0,9}(?:,\d{3}){1,9}|(?:[ ']\d{3}){1,9}(?!,\d))(?:\.\d+)?)
+      | (?P<comma>\d{1,3}(?:(?:[. ]\d{3}){1,9},\d+|(?:\.\d{3}){2,9})|(?<!\d,)(?<!\[)\d+,\d+(?!,\d))
       | (?P<bare>(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:e[-+]?\d{1,3})?)
     )(?!\.?\d)
     (?:/(?P<under>[1-9]\d*)(?![/\d]))?
-    (?:[ ](?P<scale>thousand|million|billion)\b)?""",
+    (?:[ ](?P<scale>(?a:thousand|million|billion))\b)?""",
     re.VERBOSE | re.IGNORECASE,
 )
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _SCALES = {"": 1, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 # As a spreadsheet or a JSON number comes to us. "007" and "1.10" are texts, which must match as written.
 _STORED_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.(0|\d*[1-9]))?")
@@ -62,7 +63,8 @@ def label_key(text: str) -> str:
 def numbers_in(text: str) -> list[Decimal]:
     """Each number, as people write it: "$1,250.00", "1.250,00", "-3", "3/4" or "2 million"."""
     found = []
-    for match in _NUMBER.finditer(plain_text(text).replace("{,}", ",")):
+    text = _LATEX_FRACTION.sub(r"\1/\2", plain_text(text)).replace("{,}", ",")
+    for match in _NUMBER.finditer(text):
         digits = match["bare"] or re.sub("[, ']", "", match["point"] or "")
         if match["comma"]:
             digits = re.sub("[. ]", "", match["comma"]).replace(",", ".")

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
+from promptlab.cases.cells import as_text
 from promptlab.errors import did_you_mean
 from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
 from promptlab.inputs.settings import Limit, Share
@@ -88,6 +89,11 @@ class Rule(Settings):
     @classmethod
     def _as_written(cls, value: Any) -> Any:
         return _text(value)
+
+    @field_validator("fields", "tool_calls", mode="before")
+    @classmethod
+    def _given_in_place(cls, value: Any) -> Any:
+        return as_text(value) if isinstance(value, dict | list) else value
 
     @model_serializer(mode="wrap")
     def _function_by_name(self, serialize: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from promptlab.cases.cells import Frame, as_text
 from promptlab.graders.gold import gold_value
 from promptlab.graders.reading import count_words, is_number, label_key
-from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.dimensions import Dimension, Rule
 
 _WORDS_IN_A_LABEL = 4
 _NUMBERS_AS_LABELS = 5
@@ -28,7 +28,9 @@ def gold_dimensions(cases: Frame, answers: Collection[str | None]) -> list[Dimen
         if condition == "tool_calls" or (condition and column == "reference"):
             name, description, held = _SUGGESTED[condition]
             rule, why = {condition: f"{{{{{column}}}}}"}, f"The cases expect {held}, which code can check."
-            found[name] = Dimension(id=name, description=description, grader="rule", rule=rule, why=why)
+            found[name] = Dimension(
+                id=name, description=description, grader="rule", rule=Rule(**rule), why=why
+            )
     return list(found.values())
 
 

@@ -119,20 +119,19 @@ class Rubric:
     @cached_property
     def _measures(self) -> list[Dimension]:
         """What another model or setting may cost, and an agent's steps, where they can be measured."""
-        experiment, found = self._experiment, []
+        experiment = self._experiment
         if experiment.baseline is None or None in self.setup.prompts.values():
             return []
+        found, why = [], "The two sides' models or settings differ."
         if any(map(self._swap, experiment.contenders)):
-            free = all(price(experiment.model_of(side), 1, 1) == 0 for side in experiment.sources)
-            why = "The two sides' models or settings differ."
-            found += [(name, name, why) for name in (["latency"] if free else ["cost", "latency"])]
+            prices = [price(experiment.model_of(side), 1, 1) for side in experiment.sources]
+            if any(prices) and None not in prices:
+                found.append(Dimension(id="cost", grader="measure", measure="cost", why=why))
+            found.append(Dimension(id="latency", grader="measure", measure="latency", why=why))
         if "tool_results" in experiment.model_fields_set:
-            found.append(("step_efficiency", "steps", "The tools are run, so the steps can be counted."))
-        return [
-            Dimension(id=name, grader="measure", measure=measure, why=why)
-            for name, measure, why in found
-            if not self._unmeasurable(measure)
-        ]
+            why = "The tools are run, so the steps can be counted."
+            found.append(Dimension(id="step_efficiency", grader="measure", measure="steps", why=why))
+        return found
 
     def suggested(self) -> Dimensions:
         """The best of those that the judge can grade."""
