@@ -29,7 +29,7 @@ def gold_dimensions(cases: Frame, answers: Collection[str | None]) -> list[Dimen
             name, description, held = _SUGGESTED[condition]
             rule, why = {condition: f"{{{{{column}}}}}"}, f"The cases expect {held}, which code can check."
             found[name] = Dimension(
-                id=name, description=description, grader="rule", rule=Rule(**rule), why=why
+                id=name, description=description, grader="rule", rule=Rule.parse(rule, name), why=why
             )
     return list(found.values())
 
