@@ -53,11 +53,10 @@ class Task:
     @property
     def kind(self) -> Kind:
         dimension = self.grader.dimension
-        # A rare class or field, like the one case that fails a required dimension, may come last.
-        by_part = getattr(dimension.rule, "label", None) or getattr(dimension.rule, "fields", None)
         if self.labelled:
             return "labelled"
-        if by_part or dimension.required or dimension.min_pass_rate is not None:
+        # A rare class or field, like the one case that fails a required dimension, may come last.
+        if dimension.has_parts or dimension.required or dimension.min_pass_rate is not None:
             return "every case"
         if isinstance(self.grader, Answered):
             return "always answered" if self.dormant else "answered"

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, replace
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -215,7 +215,12 @@ def dry_run(
     plan = Plan(
         steps, len(engine.cases), setup.frame.provenance.roles, list(dict.fromkeys(names)), requests, warnings
     )
-    return replace(plan, first_requests=setup.first_requests(case), unused_columns=setup.unused_columns, fewest_calls=session.fewest_calls())
+    return replace(
+        plan,
+        first_requests=setup.first_requests(case),
+        unused_columns=setup.unused_columns,
+        fewest_calls=session.fewest_calls(),
+    )
 
 
 def _steps(session: _DryRun, answer_tokens: int) -> pd.DataFrame:

@@ -28,8 +28,8 @@ from promptlab.stats.intervals import detectable_preference
 from promptlab.stats.sampling import uniform_hash
 from promptlab.suggest.changes import PromptDiff
 from promptlab.suggest.dimensions import MOST, ranked_dimensions, tailored, with_grader
-from promptlab.workflows.comparison import REQUIREMENTS, Comparison, Requirement
 from promptlab.workflows.browsing import sides_of
+from promptlab.workflows.comparison import REQUIREMENTS, Comparison, Requirement
 from promptlab.workflows.labelling import read_labels
 from promptlab.workflows.labels import check_labels
 from promptlab.workflows.runs import labelled

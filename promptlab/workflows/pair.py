@@ -238,7 +238,9 @@ class Pair(Result):
 
     def verdicts(self) -> dict[str, Any]:
         """The decision and each dimension's figures, as JSON holds them."""
-        by_dimension = {name: _dimension_json(self._row(name), finding) for name, finding in self.findings.items()}
+        by_dimension = {
+            name: _dimension_json(self._row(name), finding) for name, finding in self.findings.items()
+        }
         for name, breakdown in self.breakdowns.items():
             by_dimension[name] |= breakdown.to_dict()
         return {"decision": self.decision, "reason": self.reason, "by_dimension": by_dimension}

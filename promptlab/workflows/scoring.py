@@ -14,6 +14,7 @@ from promptlab.graders.base import Answered
 from promptlab.graders.measures import amount_text
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
 from promptlab.models.loop import Monitor
+from promptlab.models.session import Session
 from promptlab.report.page import (
     Badge,
     Banner,
@@ -32,12 +33,14 @@ from promptlab.report.plain import csv_text
 from promptlab.report.result import CARDS_IN_BRIEF, number, written
 from promptlab.run.engine import Engine, Task
 from promptlab.run.plan import Plan, dry_run
+from promptlab.run.reasons import add_reasons
 from promptlab.run.result import Result
 from promptlab.run.rubric import Rubric
 from promptlab.stats.drift import Check, dimension_check, worst
 from promptlab.stats.intervals import ALPHA
 from promptlab.stats.ratio import mean_interval
 from promptlab.stats.verdicts import PassRate, too_many_missing
+from promptlab.workflows.breakdown import Breakdown, breakdowns
 from promptlab.workflows.comparing import Part, choose_part
 from promptlab.workflows.sides import Side, per_case
 
@@ -128,6 +131,11 @@ class Scoring(Result):
         )
 
     @cached_property
+    def breakdowns(self) -> dict[str, Breakdown]:
+        """The classes or fields of each dimension that has them."""
+        return breakdowns(self.run.scores, self.candidate)
+
+    @cached_property
     def _means(self) -> dict[str, tuple[str, float, float, float]]:
         """For each measure: what it measures, its mean and the interval of that."""
         found = {}
@@ -161,6 +169,8 @@ class Scoring(Result):
         }
         for name, (_, mean, low, high) in self._means.items():
             by_dimension[name] = {"value": number(mean), "ci95": [number(low), number(high)]}
+        for name, breakdown in self.breakdowns.items():
+            by_dimension[name] |= breakdown.to_dict()
         failures = self.failures[["id", "dimension", "reason"]].astype(object)
         return {
             "decision": self.decision,
@@ -197,6 +207,7 @@ class Scoring(Result):
         if rows:
             blocks.append(Table(["Dimension", "Pass rate", "95% interval", "Cases", "Its limit"], rows))
         blocks += [Facts(means), *(Text(note, "warning") for note in self.about.notes)]
+        blocks += [block for breakdown in self.breakdowns.values() for block in breakdown.blocks()]
         if total := self.failures["id"].nunique():
             cards = self._cards(None if full else CARDS_IN_BRIEF)
             blocks += [
@@ -247,9 +258,15 @@ def score(
     """Grade the candidate alone, with no baseline."""
     rubric, engine, part = _prepared(experiment, candidate, confirm=confirm)
     setup = rubric.setup
-    setup.call(engine.run, setup.models(engine), progress, dask, refresh=refresh)
+    name = engine.variants[0].name
+
+    async def work(session: Session) -> None:
+        await engine.run(session)
+        await add_reasons(session, setup.judge, engine, lambda: [(name, case.id) for case in engine.cases])
+
+    setup.call(work, setup.models(engine), progress, dask, refresh=refresh)
     dimensions = [task.grader.dimension for task in engine.tasks if not isinstance(task.grader, Answered)]
-    return Scoring(setup.record(engine, dimensions, **part.about()), engine.variants[0].name)
+    return Scoring(setup.record(engine, dimensions, **part.about()), name)
 
 
 def _prepared(
