@@ -83,7 +83,7 @@ class Gold:
     def _tool_calls(self, output: Output, wanted: list[Any]) -> Found:
         made = _calls([call for message in output.messages or [] for call in message.get("tool_calls") or []])
         # A model that has tools, and only writes a call down, has called nothing.
-        if not made and not (output.messages and (self.has_tools or case.tools)):
+        if not made and not (output.messages and self.has_tools):
             made = _calls(_json_within(output.text or ""))
         extra, faults = list(made or []), []
         for call in wanted:

@@ -64,9 +64,8 @@ class RuleGrader(Pointwise):
             (template,) = templates(getattr(rule, rule.gold))
             read, need = partial(gold_value, rule.gold), f"{owner} needs {GOLD[rule.gold]}"
             accepted = _expected(template, cases, read, need, whole=rule.gold != "label")
-            self._gold = Gold(
-                rule.gold, accepted, rule.tolerance or 0, bool(model and "tools" in model.settings)
-            )
+            has_tools = bool(model and "tools" in model.settings) or "tools" in cases.provenance.roles
+            self._gold = Gold(rule.gold, accepted, rule.tolerance or 0, has_tools)
         self._schema = None
         if (schema := rule.json_schema) is not None:
             from promptlab.graders.schemas import Schema

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from promptlab.cases.cells import Frame, as_text
-from promptlab.cases.loading import _LIST, _listed
+from promptlab.cases.cells import Frame, as_text, structured
 from promptlab.cases.tables import place
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.graders.base import FRESH_FOR, Output
@@ -209,11 +208,11 @@ def _user(experiment: Experiment, cases: Frame) -> ScriptedUser | PlayedUser:
 
 
 def _later_messages(cell: Any, where: str) -> list[str]:
-    items = _listed(cell, where)
+    items = structured(cell)
     if not isinstance(items, list):
         items = [cell] if as_text(cell).strip() else []
     texts = [i.get("content") if isinstance(i, dict) and i.get("role") == "user" else i for i in items]
-    broken_list = isinstance(cell, str) and items == [cell] and _LIST.match(cell)
+    broken_list = isinstance(cell, str) and items == [cell] and cell.lstrip().startswith(('["', "['", "[{"))
     if broken_list or any(isinstance(text, dict | list) or not as_text(text).strip() for text in texts):
         raise PromptlabError(
             f'{where}: write the later messages as a list of texts, as in ["Why?", "Thanks."].'
