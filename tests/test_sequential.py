@@ -11,7 +11,7 @@ from scripted import prefer
 from test_compare import GOOD, QUALITY, asked, compare, served, stored_answers
 
 from benchmarks import accuracy
-from promptlab import analyze, load_run
+from promptlab import Dimension, analyze, load_run
 from promptlab.run.engine import Task
 from promptlab.stats.decision import decide
 from promptlab.stats.intervals import Counts, betting_interval
@@ -190,9 +190,7 @@ def test_a_dropped_candidate_says_why_and_cannot_ship(write_experiment):
 
 def test_a_rule_on_classes_or_fields_sees_every_case():
     def kind(**rule):
-        dimension = SimpleNamespace(
-            rule=SimpleNamespace(**rule), required=False, min_pass_rate=None, measure=None
-        )
+        dimension = Dimension(id="d", rule=rule)
         return Task([], SimpleNamespace(dimension=dimension)).kind
 
     assert [kind(label="a"), kind(fields="a"), kind(contains="a")] == ["every case", "every case", "graded"]

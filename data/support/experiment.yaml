@@ -2,7 +2,7 @@
 cases: cases.csv
 baseline: {file: prompts/v1.md}
 candidate: {file: prompts/v2.md}
-intent: Shorter answers that stay correct and kind.
+intent: Shorter answers that stay correct and kind, in the support chat.
 
 # The keyless local models grade length, completeness and faithfulness. Change this one line to a
 # hosted model, such as {name: openai/gpt-4o-2024-08-06}, and tone and relevance are graded too.

@@ -2,7 +2,7 @@
 cases: cases.csv
 baseline: {file: prompts/v1.md}
 candidate: {file: prompts/v3.md}
-intent: Shorter answers that stay correct and kind.
+intent: Shorter answers that stay correct and kind, in the support chat.
 model: {name: local, max_tokens: 96}
 dimensions:
   - {id: conciseness, description: At most 20 words., grader: rule, rule: {max_words: 20}}

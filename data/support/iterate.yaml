@@ -2,7 +2,7 @@
 cases: cases.csv
 baseline: {file: prompts/v1.md}
 candidate: {file: prompts/draft.md}
-intent: Shorter answers that stay correct and kind.
+intent: Shorter answers that stay correct and kind, in the support chat.
 model: {name: local, max_tokens: 96}
 held_back: true
 dimensions:
