@@ -1,0 +1,52 @@
+"""Asking the judge's model to write something: cases, themes or a prompt."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from pydantic import BaseModel
+
+from promptlab.errors import PromptlabError
+from promptlab.graders.questions import question
+from promptlab.inputs.settings import HOSTED_JUDGE, Model
+from promptlab.models.budget import price
+from promptlab.models.request import Request
+from promptlab.run.plan import Plan
+from promptlab.run.setup import Setup
+
+Sections = list[tuple[str, str]]
+
+
+def writer(setup: Setup, what: str) -> Model:
+    if not setup.judge.writes:
+        raise PromptlabError(f"The local judge cannot write {what}. Set a judge such as `{HOSTED_JUDGE}`.")
+    return setup.judge.model
+
+
+def request(
+    judge: Model, material: Sections, ask: str, reply: type[BaseModel], repeat: int = 0, **settings: Any
+) -> Request:
+    schema = reply.model_json_schema()
+    form = {"name": reply.__name__.strip("_"), "strict": True, "schema": _strict(schema, schema.get("$defs"))}
+    defaults = {"response_format": {"type": "json_schema", "json_schema": form}, **settings}
+    return Request(judge, question(material, ask), repeat, defaults, judging=True)
+
+
+def _strict(schema: dict[str, Any], named: Any) -> dict[str, Any]:
+    """In the few keywords that providers' strict modes take."""
+    if "$ref" in schema:
+        return _strict(named[schema["$ref"].split("/")[-1]], named)
+    if "items" in schema:
+        return {"type": "array", "items": _strict(schema["items"], named)}
+    if "properties" not in schema:
+        return {word: schema[word] for word in ("type", "enum") if word in schema}
+    fields = {key: _strict(field, named) for key, field in schema["properties"].items()}
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+def with_step(plan: Plan, step: str, model: Model, calls: int, read: int, written: int = 500) -> Plan:
+    """Add calls that a dry run cannot rehearse, since they depend on replies. The tokens are for each."""
+    tokens = {"input_tokens": calls * read, "output_tokens": calls * written}
+    row = {"step": step, "model": model.name, "calls": calls, "cached_calls": 0, **tokens}
+    rows = [*plan.steps.to_dict("records"), row | {"cost": price(model, **tokens)}]
+    return replace(plan, steps=pd.DataFrame(rows))
