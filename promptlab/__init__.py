@@ -19,6 +19,7 @@ _HOMES = {
     "workflows.blame": ["blame"],
     "workflows.comparing": ["choose_graders", "compare", "diff_prompts", "plan", "suggest_dimensions"],
     "workflows.gating": ["accept", "gate"],
+    "workflows.generating": ["generate_cases"],
     "workflows.runs": ["go_back", "load_run", "promote"],
     "workflows.scoring": ["plan_score", "score"],
     "run.history": ["history"],
@@ -37,6 +38,7 @@ __all__ = [
     "compare",
     "diff_prompts",
     "gate",
+    "generate_cases",
     "go_back",
     "history",
     "load_cases",
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     from promptlab.workflows.comparing import choose_graders, compare, diff_prompts, plan, suggest_dimensions
     from promptlab.workflows.comparison import Comparison
     from promptlab.workflows.gating import accept, gate
+    from promptlab.workflows.generating import generate_cases
     from promptlab.workflows.regression import RegressionRun
     from promptlab.workflows.runs import go_back, load_run, promote
     from promptlab.workflows.scoring import plan_score, score

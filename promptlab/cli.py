@@ -349,6 +349,28 @@ def blame(
         raise PromptlabError(result.outage)
 
 
+def _planned(plan: Callable[[], Any], work: Callable[[], Any], dry_run: bool) -> Any:
+    """Show the cost first. A dry run ends there."""
+    if dry_run:
+        return plan()
+    click.echo(f"{plan()!r}\n", err=True)
+    return work()
+
+
+@cli.command()
+@_experiment
+@click.option("--generate", "n", default=30, show_default=True, metavar="N", help="How many to write.")
+@click.option("--out", type=_FILE, help="A new file for them. By default, the experiment's if it is missing.")
+@_outputs()
+@_dry_run
+def cases(file: Path, n: int, out: Path | None, dry_run: bool, as_json: bool) -> None:
+    """Have the judge's model write cases, aimed at what the edit could break."""
+    from promptlab.workflows.generating import generate_cases, plan_cases
+
+    steps = partial(plan_cases, file, n), partial(generate_cases, file, n, out)
+    _present(lambda: _planned(*steps, dry_run), [], as_json)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # A command is short and makes few cycles, so collecting them often, or at exit, only costs time.
     gc.set_threshold(50_000, 20, 100)

@@ -176,6 +176,10 @@ def reason_request(verdict: Request) -> Request:
     ]
     defaults = {"temperature": 0, "max_tokens": 80}
     return replace(verdict, messages=[*verdict.messages, *turns], defaults=defaults)
+def question(material: Sequence[tuple[str, str]], ask: str) -> Messages:
+    """Any other question about some named texts. An empty one is left out, unless it is the answer."""
+    sections = [(name, text) for name, text in material if text or name == "answer"]
+    return _chat(_QUOTING, f"{_quoted(sections, [text for _, text in sections])}\n\n{ask}")
 
 
 def _filled(own_prompt: str, texts: Sequence[str]) -> Messages:

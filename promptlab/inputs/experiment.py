@@ -39,7 +39,7 @@ class Experiment(Versioned):
     ``cases`` may be a DataFrame or a list of dicts, and a side may be a function.
     """
 
-    cases: Any
+    cases: Any = None
     columns: dict[str, str | None] = Field(default_factory=dict)
     sample: Count | None = None
     case_system: Literal["drop", "keep"] | None = None
@@ -213,7 +213,17 @@ class Experiment(Versioned):
         return [self.folder / path for path in named if isinstance(path, str | os.PathLike)]
 
     @property
+    def has_cases(self) -> bool:
+        named = isinstance(self.cases, str | os.PathLike)
+        return (self.folder / self.cases).exists() if named else self.cases is not None
+
+    @property
     def cases_source(self) -> Any:
+        if not self.has_cases:
+            problem = f"{self.name} has no `cases`. Name a file of them"
+            if self.cases is not None:
+                problem = f"{self.folder / self.cases}: no such file. Check the name and the folder"
+            raise PromptlabError(f"{problem}, or write some: promptlab cases {self.name} --generate 30")
         return self.folder / self.cases if isinstance(self.cases, str | os.PathLike) else self.cases
 
 
