@@ -1,0 +1,114 @@
+"""The cases that went wrong, as a model reads them, and the themes that it sees in them."""
+
+from collections.abc import Sequence
+
+from pydantic import Field, create_model
+
+from promptlab.graders.base import Output, Pointwise, Score
+from promptlab.inputs.dimensions import Dimension
+from promptlab.inputs.prompts import Case
+from promptlab.inputs.settings import Model
+from promptlab.models.replies import StrictReply
+from promptlab.models.session import Session
+from promptlab.redaction import redact
+from promptlab.run.engine import Engine
+from promptlab.stats.sampling import uniform_hash
+from promptlab.workflows.writing import Sections, request
+
+MOST_THEMES = 5
+_LOST, _WON, _LONGEST = 10, 3, 1500
+_PROPOSE = f"""Each example has an answer that was found wanting. Name up to {MOST_THEMES} different faults \
+that recur in those answers, the commonest first. A name is a few plain words for what the answer does, such \
+as "promises a refund". Its description is one sentence by which a reader of a single answer can tell \
+whether it has that fault, so it compares nothing and fits more than one example.
+Reply with one JSON object:
+{{"themes": [{{"name": "...", "description": "..."}}]}}"""
+_TAG = """Which of the themes does this one answer show? Go by each description, and name a theme only if \
+it is clearly true of the answer. Often none is.
+Reply with one JSON object: {"present": ["name of a theme"]}, or {"present": []} for none."""
+
+
+class _Theme(StrictReply):
+    name: str = Field(pattern=r"\S")
+    description: str = Field(pattern=r"\S")
+
+
+class _Themes(StrictReply):
+    themes: list[_Theme]
+
+
+class Tagger(Pointwise):
+    """It sees one answer at a time, and nothing that tells the sides apart."""
+
+    paid = True
+
+    def __init__(self, judge: Model, themes: dict[str, str]) -> None:
+        super().__init__(Dimension(id="(themes)", description="Shows no theme.", grader="judge"))
+        self.judge, self.themes = judge, themes
+        names = Field(json_schema_extra={"items": {"type": "string", "enum": list(themes)}})
+        self.form = create_model("present", __base__=StrictReply, present=(list[str], names))
+
+    async def mark(self, session: Session, case: Case, output: Output) -> Score:
+        material = [
+            ("themes", "\n".join(f"{name}: {text}" for name, text in self.themes.items())),
+            ("input", case.question),
+            ("context", case.context),
+            *(("reference", reference) for reference in case.references),
+            ("answer", output.shown or ""),
+        ]
+        asked = request(self.judge, material, _TAG, self.form, temperature=0)
+        named = {name.strip().casefold() for name in (await session.ask(asked, self.form)).parsed.present}
+        present = [name for name in self.themes if name.casefold() in named]
+        return output.score(float(not present), metadata={"present": present})
+
+
+def shows(tagged: Score, theme: str) -> bool:
+    return tagged.metadata is not None and theme in tagged.metadata["present"]
+
+
+def sampled(cases: Sequence[Case]) -> list[Case]:
+    """One case of each unit, in a seeded order."""
+    units = {case.unit: case for case in cases}
+    return sorted(units.values(), key=lambda case: uniform_hash(case.unit, "themes"))
+
+
+def failing(engine: Engine, case: Case, side: int = -1) -> list[str]:
+    """The graders' reasons against one side's answer, by default the candidate's."""
+    reasons = []
+    for task in engine.tasks:
+        values = [score.value for score in task.scores[case.id, 0]]
+        own = task.scores[case.id, 0][side]
+        # Where orders disagree, the judge went by position.
+        undisputed = not task.grader.pairwise or values.count(1) == 1
+        if own.value is not None and own.value < 0.5 and undisputed:
+            reasons.append(f"{task.grader.dimension.id}: {own.reason}")
+    return reasons
+
+
+def evidence(engine: Engine, cases: Sequence[Case]) -> Sections:
+    """Mostly the candidate's failures, and a few of the baseline's. The faulty answer is shown first."""
+    sides = engine.variants
+    lost = [(case, -1) for case in cases if failing(engine, case)][:_LOST]
+    won = [(case, 0) for case in cases if failing(engine, case, 0) and not failing(engine, case)]
+    # The judge's reasons go by letter, and each is from the order in which the faulty answer came first.
+    label = "Faulty answer (A)" if any(task.grader.pairwise for task in engine.tasks) else "Faulty answer"
+    sections = []
+    for case, side in [*lost, *won[: max(_WON, _LOST // 2 - len(lost))]]:
+        answers = [engine.outputs[variant.name, case.id, 0].shown or "" for variant in sides]
+        parts = {"Input": case.question, "Context": case.context, "Right answer": "\n".join(case.references)}
+        parts[label] = answers.pop(side) or "(empty)"
+        parts["Another answer (B)"] = "".join(answers)
+        parts["The grader says"] = " ".join(failing(engine, case, side))
+        sections.append(
+            ("example", "\n".join(f"{k}: {text[:_LONGEST]}" for k, text in parts.items() if text))
+        )
+    return sections
+
+
+async def propose_themes(session: Session, judge: Model, examples: Sections) -> dict[str, str]:
+    """Each theme's description, by its name."""
+    if not examples:
+        return {}
+    reply = await session.ask(request(judge, examples, _PROPOSE, _Themes, temperature=0), _Themes)
+    themes = {redact(theme.name.strip()): redact(theme.description) for theme in reply.parsed.themes}
+    return dict(list(themes.items())[:MOST_THEMES])

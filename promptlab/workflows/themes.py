@@ -1,0 +1,103 @@
+"""Themes as they are kept and shown, and the next step that fits a verdict."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from promptlab.files import digest
+from promptlab.report.page import Block, Heading, Quote, Table, Text, percent
+from promptlab.run.store import DAMAGE
+from promptlab.suggest.diff import split_edits
+from promptlab.workflows.pair import Pair
+
+
+@dataclass(frozen=True)
+class Theme:
+    """A fault that some answers show. ``ci95`` is of the difference, or with one prompt, of its rate."""
+
+    name: str
+    description: str
+    baseline_rate: float | None
+    candidate_rate: float
+    ci95: list[float]
+    confirmed: bool
+    examples: list[dict[str, str]]
+    cases: list[str]
+    """The ids of the counted cases that show it, on the side where it is commoner."""
+
+
+def theme_blocks(themes: list[Theme]) -> list[Block]:
+    if not themes:
+        return []
+    rows = []
+    for theme in themes:
+        low, high = theme.ci95
+        rate, interval = percent(theme.candidate_rate), f"{percent(low)} to {percent(high)}"
+        if theme.baseline_rate is not None:
+            rate = f"{percent(theme.baseline_rate)} → {rate}"
+            interval = f"{100 * low:+.0f} to {100 * high:+.0f} points"
+        rows.append([theme.name, rate, interval, "yes" if theme.confirmed else "no", theme.description])
+    table = Table(["Theme", "Share of answers", "95% interval", "Confirmed", "An answer that shows it"], rows)
+    examples = [
+        Quote(f"{theme.name}, in case {example['id']}", f"{example['input']}\n→ {example['answer']}")
+        for theme in themes
+        if theme.confirmed
+        for example in theme.examples[:1]
+    ]
+    return [Heading("Themes"), table, *examples]
+
+
+def themes_path(state: Path, result: Pair) -> Path:
+    about = result.about
+    return state / "themes" / f"{digest([about.fingerprint, about.code, result.candidate])}.json"
+
+
+def saved_themes(result: Pair) -> list[Theme]:
+    """What ``explain`` found in these very answers, if it has run."""
+    if result.path is None:
+        return []
+    try:
+        saved = json.loads(themes_path(result.path.parents[2], result).read_bytes())
+        same = [
+            tuple(saved["answers"][case]) == hashes
+            for case, hashes in result.answer_hashes.items()
+            if case in saved["answers"]
+        ]
+        return [Theme(**theme) for theme in saved["themes"]] if same and all(same) else []
+    except (OSError, *DAMAGE):
+        return []
+
+
+def wants_cases(result: Pair) -> bool:
+    tallies = [finding.tally for finding in result.findings.values()]
+    broken = any(tally.too_many_missing or tally.nothing_passes for tally in tallies)
+    return result.decision in ("INCONCLUSIVE", "INSUFFICIENT_EVIDENCE") and not broken
+
+
+def next_step(result: Pair) -> list[Block]:
+    if result.decision == "BETTER" or not result.about.sources:
+        return []
+    return [Text(f"Next: {_step(result)}")]
+
+
+def _step(result: Pair) -> str:
+    about = result.about
+    file = about.experiment
+    chosen = f'{file} --candidate "{result.candidate}"' if len(result.candidates) > 1 else file
+    judge = about.judge or about.models.get(result.candidate) or {"name": "local"}
+    writes = judge["name"].split("/")[0] != "local"
+    old, new = (about.prompts.get(side) for side in (result.baseline, result.candidate))
+    worse = [name for name, finding in result.findings.items() if finding.raw.verdict == "WORSE"]
+    if any(finding.tally.too_many_missing for finding in result.findings.values()):
+        return "run again, to fill in what is missing."
+    if wants_cases(result):
+        return (
+            f"add more cases, or have some written: promptlab cases {file}" if writes else "add more cases."
+        )
+    if writes and new is not None and (result.decision == "TIED" or saved_themes(result)):
+        return f"search for a better prompt: promptlab improve {chosen}"
+    if worse and old is not None and new is not None and len(split_edits(old, new)) > 1:
+        return f'find the edit that did the harm: promptlab blame {chosen} --dimension "{worse[0]}"'
+    if writes:
+        return f"see how the answers differ: promptlab explain {chosen}"
+    return "read the answers, change the candidate, and run again."
