@@ -18,6 +18,7 @@ _HOMES = {
     "workflows.analysis": ["analyze"],
     "workflows.blame": ["blame"],
     "workflows.comparing": ["choose_graders", "compare", "diff_prompts", "plan", "suggest_dimensions"],
+    "workflows.explaining": ["explain"],
     "workflows.gating": ["accept", "gate"],
     "workflows.generating": ["generate_cases"],
     "workflows.runs": ["go_back", "load_run", "promote"],
@@ -37,6 +38,7 @@ __all__ = [
     "choose_graders",
     "compare",
     "diff_prompts",
+    "explain",
     "gate",
     "generate_cases",
     "go_back",
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
     from promptlab.workflows.blame import blame
     from promptlab.workflows.comparing import choose_graders, compare, diff_prompts, plan, suggest_dimensions
     from promptlab.workflows.comparison import Comparison
+    from promptlab.workflows.explaining import explain
     from promptlab.workflows.gating import accept, gate
     from promptlab.workflows.generating import generate_cases
     from promptlab.workflows.regression import RegressionRun

@@ -371,6 +371,22 @@ def cases(file: Path, n: int, out: Path | None, dry_run: bool, as_json: bool) ->
     _present(lambda: _planned(*steps, dry_run), [], as_json)
 
 
+@cli.command()
+@_experiment
+@_candidate
+@_outputs("html", "markdown")
+@_dry_run
+def explain(file: Path, candidate: str | None, dry_run: bool, **outputs: Any) -> None:
+    """Find themes in how the two sides' answers differ, or in one prompt's failures."""
+    from promptlab.workflows.explaining import explain, plan_explain
+
+    experiment = _load(file, outputs)
+    steps = [partial(step, experiment, candidate=candidate) for step in (plan_explain, explain)]
+    result = _present(lambda: _planned(steps[0], steps[1], dry_run), experiment.files, **outputs)
+    if not dry_run and result.calls_failed:
+        raise PromptlabError(result.outage)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # A command is short and makes few cycles, so collecting them often, or at exit, only costs time.
     gc.set_threshold(50_000, 20, 100)

@@ -41,6 +41,7 @@ from promptlab.workflows.audit import Audit
 from promptlab.workflows.browsing import EXPLORATORY, Browser, Slices
 from promptlab.workflows.pair import Pair, answer_hash
 from promptlab.workflows.sides import Side, draw_tradeoff, per_case
+from promptlab.workflows.themes import next_step, saved_themes, theme_blocks
 
 Requirement = Literal["better", "no-worse"]
 REQUIREMENTS = get_args(Requirement)
@@ -207,12 +208,13 @@ class Comparison(Pair):
 
     def blocks(self, *, full: bool) -> list[Block]:
         """The decision first, then the evidence, then the method."""
-        top = [*self.headline(), *self.statistics(), *self.remarks()]
+        top = [*self.headline(), *self.statistics(), *theme_blocks(saved_themes(self)), *self.remarks()]
         if not full:
-            return [*top, *_failures(self, full=False), *_still_failing(self, full=False), *self.spent()]
+            return [*top, *_failures(self, full=False), *_still_failing(self, full=False), *self.spent(), *next_step(self)]
         judge = [Heading("Can the judge be trusted?"), *self.audit.biases(), *self.audit.agreement(full=True)]
         return [
             *top,
+            *next_step(self),
             *_change(self),
             *_failures(self, full=True),
             *_still_failing(self, full=True),
