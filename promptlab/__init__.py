@@ -21,6 +21,7 @@ _HOMES = {
     "workflows.explaining": ["explain"],
     "workflows.gating": ["accept", "gate"],
     "workflows.generating": ["generate_cases"],
+    "workflows.improving": ["improve"],
     "workflows.runs": ["go_back", "load_run", "promote"],
     "workflows.scoring": ["plan_score", "score"],
     "run.history": ["history"],
@@ -43,6 +44,7 @@ __all__ = [
     "generate_cases",
     "go_back",
     "history",
+    "improve",
     "load_cases",
     "load_run",
     "plan",
@@ -69,6 +71,7 @@ if TYPE_CHECKING:
     from promptlab.workflows.explaining import explain
     from promptlab.workflows.gating import accept, gate
     from promptlab.workflows.generating import generate_cases
+    from promptlab.workflows.improving import improve
     from promptlab.workflows.regression import RegressionRun
     from promptlab.workflows.runs import go_back, load_run, promote
     from promptlab.workflows.scoring import plan_score, score

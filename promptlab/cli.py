@@ -16,7 +16,7 @@ import click
 
 from promptlab import __version__
 from promptlab.errors import PromptlabError, without_ci_commands
-from promptlab.files import check_writable, export, refuse_overwriting, remove_outputs
+from promptlab.files import check_writable, export, refuse_overwriting, remove_outputs, write_atomically
 from promptlab.redaction import redact, redact_data, redact_error
 
 if TYPE_CHECKING:
@@ -385,6 +385,34 @@ def explain(file: Path, candidate: str | None, dry_run: bool, **outputs: Any) ->
     result = _present(lambda: _planned(steps[0], steps[1], dry_run), experiment.files, **outputs)
     if not dry_run and result.calls_failed:
         raise PromptlabError(result.outage)
+
+
+@cli.command()
+@_experiment
+@_candidate
+@click.option("--out", type=_FILE, help="Write the new prompt here, if it is confirmed.")
+@_outputs("html", "markdown")
+@_dry_run
+def improve(file: Path, candidate: str | None, out: Path | None, dry_run: bool, **outputs: Any) -> int:
+    """Search for a better prompt, and test it once on held-back cases.
+
+    Exits 0 if it is BETTER than the baseline there, 2 if not, and 1 if the run could not tell.
+    """
+    from promptlab.workflows.improving import improve, plan_improve
+
+    experiment = _load(file, outputs)
+    if out:
+        refuse_overwriting(experiment.files, [out, outputs["html"], outputs["markdown"]])
+        check_writable(out)
+    steps = [partial(step, experiment, candidate=candidate) for step in (plan_improve, improve)]
+    result = _present(lambda: _planned(steps[0], steps[1], dry_run), experiment.files, **outputs)
+    if dry_run:
+        return 0
+    if result.comparison and result.comparison.calls_failed:
+        raise PromptlabError(result.comparison.outage)
+    if out and result.prompt is not None:
+        click.echo(f"Wrote {write_atomically(out, result.prompt)}", err=True)
+    return 2 if result.prompt is None else 0
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
