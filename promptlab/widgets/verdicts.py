@@ -7,11 +7,13 @@ import ipywidgets as w
 from promptlab import Comparison, PromptlabError, blame
 from promptlab.models.loop import Monitor
 from promptlab.report.page import Cards, Heading, Text
+from promptlab.widgets.improving import CasesPanel
 from promptlab.widgets.parts import Choices, Exports, Field, Job, Pager, Panel, View, captioned, row, visible
 from promptlab.widgets.state import Bench, Showing
 from promptlab.workflows.blame import plan_blame
 from promptlab.workflows.labelling import LabelBook
 from promptlab.workflows.runs import replace_candidate
+from promptlab.workflows.themes import next_step, saved_themes
 
 _OUTCOMES = {
     "Candidate lost or failed": "failures",
@@ -37,10 +39,12 @@ class TablePanel(Panel):
         self._rivals = row(captioned("Candidate", self.rival.widget, "0 1 240px"))
         self._slicer = row(captioned("Slice by a case column", self.column.widget, "0 1 240px"))
         self.blame = BlamePanel(state) if isinstance(state, Bench) else w.VBox()
+        self.more_cases = CasesPanel(state) if isinstance(state, Bench) else w.VBox()
         self.lay_out(
             state.standing_view(),
             self._rivals,
             self._table,
+            self.more_cases,
             self.blame,
             self._slicer,
             self.message,
@@ -57,7 +61,7 @@ class TablePanel(Panel):
         visible(self._rivals, result and len(result.by_candidate) > 1)
         visible(self._slicer, result and result.browser.columns)
         if result:
-            self._table.show(*result.statistics())
+            self._table.show(*result.statistics(), *next_step(result))
             self.rival.mirror(result.candidate, list(result.by_candidate))
             self.column.relist([_NO_CHOICE, *result.browser.columns])
             self._slice()
@@ -145,8 +149,8 @@ class FailurePanel(Panel):
         self._state = state
         self._drawn: Comparison | None = None
         self._summary, self._card, self._question = View(), View(), View()
-        self.dimension, self.column, self.value = (
-            Field(self, w.Dropdown(), lambda _: self._filter()) for _ in range(3)
+        self.dimension, self.column, self.value, self.theme = (
+            Field(self, w.Dropdown(), lambda _: self._filter()) for _ in range(4)
         )
         self.outcome = Field(self, w.Dropdown(options=_OUTCOMES), lambda _: self._filter())
         self.search = Field(self, w.Text(placeholder="input or answer"), lambda _: self._filter())
@@ -159,6 +163,7 @@ class FailurePanel(Panel):
             "Outcome": self.outcome,
             "Case column": self.column,
             "Its value": self.value,
+            "Theme": self.theme,
             "Search": self.search,
         }
         self._browser = w.VBox(
@@ -172,6 +177,11 @@ class FailurePanel(Panel):
         )
         self.lay_out(state.standing_view(), self._summary, self._browser)
         self.follow(state, "result", self._refresh)
+        self.follow(state, "readings", self._list_themes)
+
+    def _list_themes(self) -> None:
+        self._themes = {theme.name: theme.cases for theme in saved_themes(self._drawn)} if self._drawn else {}
+        self.theme.relist([_ANY, *self._themes])
 
     def _refresh(self) -> None:
         result = self._state.result
@@ -182,6 +192,7 @@ class FailurePanel(Panel):
             self._summary.show(result.banner(), *result.remarks())
             self.dimension.relist([_ANY, *result.findings])
             self.column.relist([_ANY, *result.browser.columns])
+            self._list_themes()
             self._filter(self.pager.position if same_run else 0)
 
     def _filter(self, position: int = 0) -> None:
@@ -199,6 +210,8 @@ class FailurePanel(Panel):
             None if value == _ANY else (column, value),
             self.search.widget.value,
         )
+        if self.theme.widget.value != _ANY:
+            self._rows = self._rows[self._rows["id"].isin(self._themes[self.theme.widget.value])]
         self._ids = self._rows["id"].unique()
         self.pager.position = position
         self._draw()

@@ -10,6 +10,7 @@ from promptlab import Comparison, PromptlabError
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
 from promptlab.widgets.dimensions import DimensionPanel
 from promptlab.widgets.graders import GraderPanel
+from promptlab.widgets.improving import ExplainPanel, ImprovePanel
 from promptlab.widgets.parts import Panel
 from promptlab.widgets.prompts import PromptPanel
 from promptlab.widgets.running import HistoryPanel, OneCasePanel, RunPanel
@@ -34,7 +35,7 @@ class Workbench:
     """Widgets for an experiment file. Each change is saved there at once, and no cell needs to read a widget.
 
     Show it whole, or show ``prompts``, ``dimensions``, ``graders``, ``run``, ``table``, ``failures``,
-    ``one_case`` and ``history`` in cells of their own.
+    ``one_case``, ``explain``, ``improve`` and ``history`` in cells of their own.
     """
 
     def __init__(self, experiment: ExperimentLike, *, stop_early: bool = False) -> None:
@@ -95,6 +96,14 @@ class Workbench:
     @property
     def history(self) -> HistoryPanel:
         return self._panel(HistoryPanel)
+
+    @property
+    def explain(self) -> ExplainPanel:
+        return self._panel(ExplainPanel)
+
+    @property
+    def improve(self) -> ImprovePanel:
+        return self._panel(ImprovePanel)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         self._bench.reload()
