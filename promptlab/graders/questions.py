@@ -176,10 +176,6 @@ def reason_request(verdict: Request) -> Request:
     ]
     defaults = {"temperature": 0, "max_tokens": 80}
     return replace(verdict, messages=[*verdict.messages, *turns], defaults=defaults)
-def question(material: Sequence[tuple[str, str]], ask: str) -> Messages:
-    """Any other question about some named texts. An empty one is left out, unless it is the answer."""
-    sections = [(name, text) for name, text in material if text or name == "answer"]
-    return _chat(_QUOTING, f"{_quoted(sections, [text for _, text in sections])}\n\n{ask}")
 
 
 def _filled(own_prompt: str, texts: Sequence[str]) -> Messages:
@@ -199,3 +195,10 @@ def _quoted(sections: Sequence[tuple[str, str]], untrusted: Sequence[str]) -> st
 def _chat(system: str, user: str) -> Messages:
     # A key has the same stand-in everywhere, so the judge can tell that an answer gives away the prompt's.
     return [{"role": "system", "content": system}, {"role": "user", "content": disguise(user)}]
+
+
+def question(task: str, material: Sequence[tuple[str, str]], ask: str) -> Messages:
+    """Any other question about named texts. An empty one is left out, unless it is the answer."""
+    sections = [(name, text) for name, text in material if text or name == "answer"]
+    quoted = _quoted(sections, [text for _, text in sections])
+    return _chat(disguise(f"{_QUOTING}\n{task}".strip()), f"{quoted}\n\n{ask}")
