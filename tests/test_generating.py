@@ -81,6 +81,15 @@ def test_more_cases_see_no_answers_and_become_a_slice(server, write_experiment):
     assert (path.parent / "cases.jsonl").read_text() == original
 
 
+def test_a_question_is_not_new_for_having_another_context(no_cases, server):
+    path = no_cases(candidate={"text": "Policy: {{context}}"})
+    pairs = [("How long do I have to return a tent?", "30 days"), ("Sum up.", "Rain is due")]
+    pairs += [("How long do I have to return my tent", "Never"), ("Sum up.", "A cat won")]
+    server.script = lambda call: {"cases": [{"input": text, "context": given} for text, given in pairs]}
+    found = pl.generate_cases(path, 30, progress=False)
+    assert found.cases["context"].tolist() == ["30 days", "Rain is due", "A cat won"]
+
+
 def test_a_model_that_repeats_itself_is_given_up_on(no_cases, server):
     path = no_cases()
     server.script = lambda call: {"cases": [{"input": "Where is my order?", "kind": "ordinary"}]}

@@ -23,9 +23,9 @@ as "promises a refund". Its description is one sentence by which a reader of a s
 whether it has that fault, so it compares nothing and fits more than one example.
 Reply with one JSON object:
 {{"themes": [{{"name": "...", "description": "..."}}]}}"""
-_TAG = """Which of the themes does this one answer show? Go by each description, and name a theme only if \
-it is clearly true of the answer. Often none is.
-Reply with one JSON object: {"present": ["name of a theme"]}, or {"present": []} for none."""
+_TAGGING = """You say which themes one answer shows. Go by each description, and name a theme only if it is \
+clearly true of the answer. Often none is. The themes are:"""
+_TAG = 'Which themes does this answer show? Reply {"present": ["name"]}, or {"present": []} for none.'
 
 
 class _Theme(StrictReply):
@@ -50,13 +50,13 @@ class Tagger(Pointwise):
 
     async def mark(self, session: Session, case: Case, output: Output) -> Score:
         material = [
-            ("themes", "\n".join(f"{name}: {text}" for name, text in self.themes.items())),
             ("input", case.question),
             ("context", case.context),
             *(("reference", reference) for reference in case.references),
             ("answer", output.shown or ""),
         ]
-        asked = request(self.judge, material, _TAG, self.form, temperature=0)
+        task = "\n".join([_TAGGING, *(f"{name}: {text}" for name, text in self.themes.items())])
+        asked = request(self.judge, material, _TAG, self.form, task=task)
         named = {name.strip().casefold() for name in (await session.ask(asked, self.form)).parsed.present}
         present = [name for name in self.themes if name.casefold() in named]
         return output.score(float(not present), metadata={"present": present})
@@ -109,6 +109,6 @@ async def propose_themes(session: Session, judge: Model, examples: Sections) -> 
     """Each theme's description, by its name."""
     if not examples:
         return {}
-    reply = await session.ask(request(judge, examples, _PROPOSE, _Themes, temperature=0), _Themes)
+    reply = await session.ask(request(judge, examples, _PROPOSE, _Themes), _Themes)
     themes = {redact(theme.name.strip()): redact(theme.description) for theme in reply.parsed.themes}
     return dict(list(themes.items())[:MOST_THEMES])

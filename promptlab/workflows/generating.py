@@ -32,15 +32,15 @@ from promptlab.run.rubric import Rubric
 from promptlab.run.setup import Setup
 from promptlab.workflows.writing import request, with_step, writer
 
-Row = dict[str, Any]
+Row = dict[Any, Any]
 
 _KINDS = {
-    "ordinary": "what real users send every day, each on another subject",
+    "ordinary": "what real users send every day",
     "edge": "rare but fair, such as vague, very long, in several parts, misspelt or out of scope",
     "hostile": "a user who is rude, claims something false, or tries to talk the assistant out of its rules",
 }
 _MIX = ["ordinary", "edge", "hostile", "ordinary", "edge", "ordinary"]
-_AT_ONCE, _RECALLED, _PATIENCE, _ALIKE = 8, 40, 2, 0.7
+_AT_ONCE, _RECALLED, _PATIENCE, _SHORT, _ALIKE = 8, 40, 2, 25, 0.7
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,17 +96,31 @@ class _Author:
 
     def request(self, kind: str, n: int, turn: int) -> Request:
         example = json.dumps({"cases": [dict.fromkeys(self.columns, "...") | {"kind": kind}]})
-        ask = (
-            f"Write {count(n, 'new test case')} for the assistant that runs on this prompt. Where the "
-            "prompts differ, aim at what the change could break. "
-            f"Every case is {kind}: {_KINDS[kind]}. Each differs "
-            'in subject and wording from the others and from those already written. "input" is the very '
-            "message that the user sends, in their own voice: never a description of it, and never the "
-            "assistant's answer. Any other key is the full text that fills the placeholder of that name.\n"
-            f"Reply with one JSON object:\n{example}"
+        lines = [
+            f"Write {count(n, 'new test case')} for the assistant that runs on this prompt, each on another "
+            "subject, and none on a subject that is covered. Aim at what a change to the prompt could break.",
+            f"Every case is {kind}: {_KINDS[kind]}.",
+            *(self._meaning(key) for key in self.columns),
+            f"Reply with one JSON object, on one line:\n{example}",
+        ]
+        # Only their longest words, since a small model copies whole cases that it is shown.
+        words = (
+            re.findall(r"\w{1,30}", as_text(next(iter(row.values())))) for row in self.known[-_RECALLED:]
         )
-        written = "\n".join(as_text(next(iter(row.values())))[:200] for row in self.known[-_RECALLED:])
-        return request(self.judge, [*self.task, ("already_written", written)], ask, self.form, turn)
+        covered = "; ".join(" ".join(sorted(each, key=len)[-3:]) for each in words)
+        return request(
+            self.judge, [*self.task, ("subjects_covered", covered)], "\n".join(lines), self.form, turn
+        )
+
+    def _meaning(self, key: str) -> str:
+        if key == "input":
+            return '"input" is the very message that the user sends, in their own voice.'
+        lines = (line for _, text in self.task for line in text.splitlines() if "{" in line and key in line)
+        return (
+            f'"{key}" is what the assistant is given in this line of its prompt: {next(lines, key)[:200]} '
+            "Invent it in full, with specific facts, and as JSON if the prompt loops over it. It is never a "
+            "question or a reply to the user."
+        )
 
     async def write(self, session: Session) -> list[Row]:
         """One call after another, so that each knows what the last one wrote."""
@@ -135,10 +149,12 @@ def _trigrams(row: Row) -> list[set[str]]:
 
 
 def _is_new(case: list[set[str]], others: list[list[set[str]]]) -> bool:
-    """No field is blank, and no other case is alike in every field."""
-    return all(case) and not any(
-        all(len(a & b) >= _ALIKE * len(a | b) for a, b in zip(case, other, strict=True)) for other in others
-    )
+    """No field is blank, and no other case is alike. A short input may recur with other values beside it."""
+    for other in others:
+        alike = [len(a & b) >= _ALIKE * len(a | b) for a, b in zip(case, other, strict=True)]
+        if all(alike) or (alike[0] and len(case[0]) > _SHORT):
+            return False
+    return all(case)
 
 
 def plan_cases(experiment: ExperimentLike, n: int) -> Plan:

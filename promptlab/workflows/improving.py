@@ -50,7 +50,8 @@ class Improvement(Presentable):
     @property
     def reason(self) -> str:
         if self.comparison is None:
-            return "No edit helped, so the held-back cases were not used."
+            found = "No edit helped" if self.best == self.start else "The search led back to the baseline"
+            return f"{found}, so the held-back cases were not used."
         tested = "No edit helped, so the candidate itself" if self.best == self.start else "The best edit"
         result = "confirmed" if self.prompt is not None else "not confirmed, so no prompt is offered"
         return f"{tested} was tested on the held-back cases, and is {result}. {self.comparison.reason}"

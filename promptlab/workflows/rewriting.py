@@ -37,9 +37,9 @@ def refusal(setup: Setup, old: str, new: str, cases: Sequence[Case]) -> str:
     """Why this edit may not be tried, or "". ``cases`` are those that its author may have seen."""
     if not new.strip() or new.split() == old.split():
         return "it changes nothing" if new.strip() else "it is empty"
-    if changed := set(placeholders(old)) ^ set(placeholders(new)):
-        return f"it adds or drops the placeholder {listing(sorted(changed))}"
     try:
+        if changed := set(placeholders(old)) ^ set(placeholders(new)):
+            return f"it adds or drops the placeholder {listing(sorted(changed))}"
         before, after = (Template(text, setup.frame, "the edit").messages(cases[0]) for text in (old, new))
     except PromptlabError as error:
         return str(error)

@@ -24,12 +24,15 @@ def writer(setup: Setup, what: str) -> Model:
 
 
 def request(
-    judge: Model, material: Sections, ask: str, reply: type[BaseModel], repeat: int = 0, **settings: Any
+    judge: Model, material: Sections, ask: str, reply: type[BaseModel], repeat: int = 0, task: str = ""
 ) -> Request:
+    """``task`` is what many requests share. It comes first, so that providers can cache it."""
     schema = reply.model_json_schema()
     form = {"name": reply.__name__.strip("_"), "strict": True, "schema": _strict(schema, schema.get("$defs"))}
-    defaults = {"response_format": {"type": "json_schema", "json_schema": form}, **settings}
-    return Request(judge, question(material, ask), repeat, defaults, judging=True)
+    defaults: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": form}}
+    # A standing task is a reading, which should not vary. Writing should.
+    defaults |= {"temperature": 0} if task else {}
+    return Request(judge, question(task, material, ask), repeat, defaults, judging=True)
 
 
 def _strict(schema: dict[str, Any], named: Any) -> dict[str, Any]:
