@@ -163,7 +163,7 @@ def test_editing_one_of_two_aliases_leaves_the_other(file):
     assert pl.Experiment.load(path).model.written() == {"name": "openai/writer", "temperature": 0.5}
 
 
-@pytest.mark.parametrize("change", [{"repeats": 0}, {"cases": None}, {"candidate": {"function": len}}])
+@pytest.mark.parametrize("change", [{"repeats": 0}, {"candidate": None}, {"candidate": {"function": len}}])
 def test_an_invalid_edit_writes_nothing(file, change):
     with pytest.raises(pl.PromptlabError):
         edit(path := file(), **change)
