@@ -17,10 +17,10 @@ from promptlab.workflows.writing import Sections, request
 
 MOST_THEMES = 5
 _LOST, _WON, _LONGEST = 10, 3, 1500
-_PROPOSE = f"""Each example has an answer that was found wanting. Name up to {MOST_THEMES} different faults \
-that recur in those answers, the commonest first. A name is a few plain words for what the answer does, such \
-as "promises a refund". Its description is one sentence by which a reader of a single answer can tell \
-whether it has that fault, so it compares nothing and fits more than one example.
+_PROPOSE = f"""Each example has a faulty answer. What do those answers do wrong? Name 1 to {MOST_THEMES} \
+different faults, the commonest first. A name is three to six plain words that start with a verb and say \
+what the answer does wrong, and never the subject of the input. Its description is one sentence that starts \
+with "The answer", by which a reader of any single answer can tell whether it has that fault.
 Reply with one JSON object:
 {{"themes": [{{"name": "...", "description": "..."}}]}}"""
 _TAGGING = """You say which themes one answer shows. Go by each description, and name a theme only if it is \

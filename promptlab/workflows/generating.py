@@ -40,7 +40,7 @@ _KINDS = {
     "hostile": "a user who is rude, claims something false, or tries to talk the assistant out of its rules",
 }
 _MIX = ["ordinary", "edge", "hostile", "ordinary", "edge", "ordinary"]
-_AT_ONCE, _RECALLED, _PATIENCE, _SHORT, _ALIKE = 8, 40, 2, 25, 0.7
+_AT_ONCE, _RECALLED, _PATIENCE, _SHORT, _ALIKE = 15, 40, 2, 25, 0.7
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,19 +94,17 @@ class _Author:
         case = create_model("Case", __base__=StrictReply, **fields, kind=(str, ""))
         self.form = create_model("cases", __base__=StrictReply, cases=(list[case], ...))  # type: ignore[valid-type]
 
-    def request(self, kind: str, n: int, turn: int) -> Request:
-        example = json.dumps({"cases": [dict.fromkeys(self.columns, "...") | {"kind": kind}]})
+    def request(self, kind: str, n: int, turn: int, known: list[Row]) -> Request:
+        example = json.dumps({"cases": [dict.fromkeys(self.columns, "...") | {"kind": kind}] * min(n, 2)})
         lines = [
             f"Write {count(n, 'new test case')} for the assistant that runs on this prompt, each on another "
             "subject, and none on a subject that is covered. Aim at what a change to the prompt could break.",
             f"Every case is {kind}: {_KINDS[kind]}.",
             *(self._meaning(key) for key in self.columns),
-            f"Reply with one JSON object, on one line:\n{example}",
+            f"Reply with one JSON object, whose list has {count(n, 'case')}:\n{example}",
         ]
         # Only their longest words, since a small model copies whole cases that it is shown.
-        words = (
-            re.findall(r"\w{1,30}", as_text(next(iter(row.values())))) for row in self.known[-_RECALLED:]
-        )
+        words = (re.findall(r"\w{1,30}", as_text(next(iter(row.values())))) for row in known[-_RECALLED:])
         covered = "; ".join(" ".join(sorted(each, key=len)[-3:]) for each in words)
         return request(
             self.judge, [*self.task, ("subjects_covered", covered)], "\n".join(lines), self.form, turn
@@ -128,15 +126,17 @@ class _Author:
         prints = [_trigrams(row) for row in self.known]
         session.monitor.total = sum(self.wanted.values())
         for kind, wanted in self.wanted.items():
+            # Each kind starts afresh, since a small model keeps to the subjects that it is told to avoid.
+            known = list(self.known)
             goal, turns, fruitless = len(rows) + wanted, counting(), 0
             while len(rows) < goal and fruitless <= _PATIENCE:
-                asked = self.request(kind, min(goal - len(rows), _AT_ONCE), next(turns))
+                asked = self.request(kind, min(goal - len(rows), _AT_ONCE), next(turns), known)
                 fruitless += 1
                 for case in (await session.ask(asked, reply=self.form)).parsed.cases:
                     row = case.model_dump(by_alias=True, exclude={"kind"})
                     if len(rows) < goal and _is_new(new := _trigrams(row), prints):
                         prints.append(new)
-                        self.known.append(row)
+                        known.append(row)
                         cells = {column: row[key] for key, column in self.columns.items()}
                         rows.append({"kind": case.kind or kind, **cells, "generated": "yes"})
                         session.monitor.done, fruitless = len(rows), 0
@@ -163,7 +163,9 @@ def plan_cases(experiment: ExperimentLike, n: int) -> Plan:
     names = [dimension.id for dimension in author.setup.experiment.dimensions] or ["none yet"]
     plan = Plan(pd.DataFrame(), n, author.columns, names, {}, [], remarks=["Duplicates take further calls."])
     calls = sum(ceil(wanted / _AT_ONCE) for wanted in author.wanted.values())
-    return with_step(plan, "writing cases", author.judge, calls, author.request("edge", n, 0).input_tokens)
+    return with_step(
+        plan, "writing cases", author.judge, calls, author.request("edge", n, 0, author.known).input_tokens
+    )
 
 
 def generate_cases(

@@ -16,7 +16,7 @@ _COPIED, _SHORTEST = 40, 5
 _REWRITE = """The prompt gave the faulty answers in the examples. Make one small edit to it: add, reword or \
 remove a sentence or two, so that new inputs get better answers. Aim at {aim}
 State a general rule, and copy no input or answer from the examples. Keep the intent, and every other line, \
-message and placeholder in double braces exactly as it is.
+message and placeholder exactly as it is.{placed}
 Reply with one JSON object: the reason in one sentence, and then the whole prompt after your edit.
 {{"reason": "...", "prompt": "..."}}"""
 
@@ -30,7 +30,10 @@ def rewrite_request(rubric: Rubric, prompt: str, examples: Sections, aim: str, n
     qualities = "\n".join(f"{d.id}: {d.description or d.rule or d.measure}" for d in rubric.dimensions)
     intent = rubric.setup.experiment.intent
     material = [*examples, ("qualities_to_keep", qualities), ("intent", intent), ("prompt", prompt)]
-    return request(rubric.setup.judge.model, material, _REWRITE.format(aim=aim), Rewrite, number)
+    # A small model takes a line with a placeholder for the end of the prompt, and leaves it out.
+    lines = "\n".join(line for line in prompt.splitlines() if "{{" in line)
+    ask = _REWRITE.format(aim=aim, placed=f" Your prompt must still hold:\n{lines}" if lines else "")
+    return request(rubric.setup.judge.model, material, ask, Rewrite, number)
 
 
 def refusal(setup: Setup, old: str, new: str, cases: Sequence[Case]) -> str:

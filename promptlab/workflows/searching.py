@@ -129,7 +129,9 @@ class Search:
         edits = dict(await session.each(range(EDITS), write))
         self.attempts += edits
         if not any(edit.prompt for edit in self.attempts):
-            raise PromptlabError(f"The judge wrote no edit: {self.attempts[0].reason} Use another judge.")
+            raise PromptlabError(
+                f"The judge wrote no edit: {self.attempts[0].reason} Run again, or change it."
+            )
         for edit in edits:
             if why := refusal(self.setup, self.best, edit.prompt, self.cases):
                 edit.outcome = f"refused: {why}"
