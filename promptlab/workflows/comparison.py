@@ -210,7 +210,13 @@ class Comparison(Pair):
         """The decision first, then the evidence, then the method."""
         top = [*self.headline(), *self.statistics(), *theme_blocks(saved_themes(self)), *self.remarks()]
         if not full:
-            return [*top, *_failures(self, full=False), *_still_failing(self, full=False), *self.spent(), *next_step(self)]
+            return [
+                *top,
+                *_failures(self, full=False),
+                *_still_failing(self, full=False),
+                *self.spent(),
+                *next_step(self),
+            ]
         judge = [Heading("Can the judge be trusted?"), *self.audit.biases(), *self.audit.agreement(full=True)]
         return [
             *top,
