@@ -16,9 +16,9 @@ from promptlab.cases.text import read_text
 from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath, write_atomically
+from promptlab.inputs.entries import Entries
 from promptlab.inputs.experiment import BASELINE, Experiment
 from promptlab.inputs.schema import Settings, plain
-from promptlab.inputs.sources import Source
 
 T = TypeVar("T")
 
@@ -39,16 +39,8 @@ def set_prompt(path: StrPath, side: str, text: str) -> Experiment:
     source = experiment.sources.get(side)
     if source and source.git:
         raise PromptlabError(f"The {side} is {source}, which cannot be edited. Remove its `git` first.")
-    sources = experiment.sources.items()
-    files = {name: (experiment.folder / s.file).resolve() for name, s in sources if s.file and not s.git}
-    # A file that two sides share must not change under the other one.
-    if side in files and list(files.values()).count(files[side]) == 1:
-        write_atomically(files[side], text)
-        return experiment
-    inline = Source(text=text, model=source.model if source else None)
-    if side in experiment.candidates:
-        return edit(path, candidate=None, candidates={**experiment.candidates, side: inline})
-    return edit(path, **{side: inline})
+    changes = Entries(path).write_prompt(experiment, side, text)
+    return edit(path, **changes) if changes else experiment
 
 
 def rewrite(path: Path, text: str, changes: Mapping[str, Any], check: Callable[[Any], T]) -> T:
