@@ -46,6 +46,13 @@ class Check:
     reason: str = ""
 
 
+def beside(value: float, limit: float, digits: int) -> str:
+    """The value with enough digits to show which side of the limit it is on."""
+    while digits < 9 and (round(value, digits) < limit) != (value < limit):
+        digits += 1
+    return f"{value:.{digits}f}"
+
+
 def worst(checks: list[Check]) -> Outcome:
     return max((check.outcome for check in checks), key=SEVERITY.index)
 
@@ -107,8 +114,9 @@ def _alone(new: "pd.Series[float]", missing: int, limits: Limits) -> Iterator[Ch
     if n:
         mean = new.mean()
         outcome = "BLOCK" if _over(limits.min_mean, mean) else "PASS"
-        reason = f"The mean similarity, {mean:.3f}, is below min_mean, {limits.min_mean:g}."
-        yield Check("Mean", f"{mean:.3f}", f"at least {limits.min_mean:g}", outcome, reason)
+        shown = beside(round(mean, 9), limits.min_mean, 3)
+        reason = f"The mean similarity, {shown}, is below min_mean, {limits.min_mean:g}."
+        yield Check("Mean", shown, f"at least {limits.min_mean:g}", outcome, reason)
     if limits.max_flagged is not None:
         flagged = int((new < limits.acceptable_variance).sum())
         outcome = "REVIEW" if flagged > limits.max_flagged else "PASS"
