@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+from unicodedata import east_asian_width
 
 import numpy as np
 import pandas as pd
@@ -182,5 +183,10 @@ def _by_row(ax: Axes, names: Sequence[str], label: str) -> Axes:
 
 
 def _short(names: Sequence[str]) -> list[str]:
-    lines = [" ".join(redact(str(name)).split()) for name in names]
-    return [line if len(line) <= 26 else f"{line[:25]}…" for line in lines]
+    """Cut by width, since a Chinese character takes the room of two letters."""
+    shortened = []
+    for name in names:
+        line = " ".join(redact(str(name)).split())
+        widths = np.cumsum([2 if east_asian_width(character) in "WF" else 1 for character in line])
+        shortened.append(f"{line[: (widths <= 25).sum()]}…" if (widths > 26).any() else line)
+    return shortened
