@@ -13,6 +13,7 @@ from promptlab.files import StrPath, digest, refuse_overwriting, state_folder
 from promptlab.graders.judge import SIMILARITY
 from promptlab.inputs.editing import edit
 from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
+from promptlab.inputs.functions import code_changed
 from promptlab.models.cache import Cache
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
@@ -100,6 +101,18 @@ def plan_gate(experiment: ExperimentLike) -> Plan:
     work = _Gate(Rubric(experiment))
     again = f"A question that falls by {FALL} is asked up to {ASK_AGAIN} more times."
     return replace(dry_run(work.setup, work.engine, work.notes, fresh=True), remarks=[again])
+
+
+def is_current(rubric: Rubric, run: RegressionRun) -> bool:
+    """Whether the run tested what the gate would test now."""
+    work = _Gate(rubric)
+    same_judge = (run.about.judge or {}).get("name") == work.setup.judge.model.name
+    return (
+        work.setup.fingerprint(work.dimensions) == run.about.fingerprint
+        and same_judge
+        and work.prompt_hash == run.judge_prompt_hash
+        and not code_changed(work.setup.experiment.folder, run.about.code)
+    )
 
 
 def gate(
