@@ -17,7 +17,7 @@ from promptlab.report.plain import JUnitCase, csv_text, junit_text
 from promptlab.report.result import CARDS_IN_BRIEF, drawing, number, written
 from promptlab.run.result import Result
 from promptlab.run.store import Saved
-from promptlab.stats.drift import Check, dimension_check, fallen, ks_gap, run_checks, worst
+from promptlab.stats.drift import SEVERITY, Check, beside, dimension_check, fallen, ks_gap, run_checks, worst
 from promptlab.stats.verdicts import too_many_missing
 
 BORDERLINE = 0.05
@@ -25,6 +25,16 @@ ASKED_AGAIN = "(asked again)"
 """The variant whose answers are the fresh chances of questions that fell."""
 
 _EXIT_CODES = {"PASS": 0, "COULD_NOT_EVALUATE": 1, "BLOCK": 2, "REVIEW": 3}
+_ZEROS, _DROP = "Unscored as zeros", "Drop on the same questions"
+# By check, where its own reason is too technical to lead with. The figures are the table's.
+_HEADLINES = {
+    "Mean": "The answers are too far from the references: the mean score is {value}, and needs {threshold}.",
+    _DROP: "The same questions score lower than in the baseline.",
+    "KS statistic": "The scores have shifted from the baseline's.",
+    "Growth of the spread": "The scores are less even than the baseline's.",
+    "Judge": "Another judge scored the baseline, so the two runs cannot be compared.",
+    _ZEROS: "It cannot pass with {value} unscored, since an answer that nobody scored may be wrong.",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -194,13 +204,10 @@ class RegressionRun(Result):
         if unscored and worst(checks) != "COULD_NOT_EVALUATE":
             before = self._comparable._with_zeros.rename(self._ids_now) if self._comparable else None
             harsher = run_checks(self._with_zeros, before, self.thresholds, self._recovered)
-            why = " ".join(check.reason for check in harsher if check.outcome != "PASS")
+            outcome = worst(harsher)
+            why = next(check.reason for check in harsher if check.outcome == outcome)
             reason = f"With the {unscored} unscored counted as zeros: {why}"
-            checks.append(
-                Check(
-                    "Unscored as zeros", f"{unscored}", "the checks must still pass", worst(harsher), reason
-                )
-            )
+            checks.append(Check(_ZEROS, f"{unscored}", "a pass with them as zeros", outcome, reason))
         return [*checks, *map(self._check_dimension, self.about.dimensions)]
 
     def _check_dimension(self, dimension: dict[str, Any]) -> Check:
@@ -288,6 +295,7 @@ class RegressionRun(Result):
     def queue(self) -> pd.DataFrame:
         """What to read: pairs with no answer or no score, then the flagged ones, biggest drop first."""
         pairs, scores = self.pairs, self.pairs["similarity_score"]
+        missed = {check.name for check in self.checks if check.outcome != "PASS"}
         kinds = {
             "unscored": scores.isna(),
             "drifted": pairs["drift_flag"],
@@ -295,6 +303,9 @@ class RegressionRun(Result):
             "unanswered": pairs["failed"] | pairs["error"].notna(),
             "failing": pairs["faults"].notna(),
             "borderline": scores < round(self.thresholds.acceptable_variance + BORDERLINE, 9),
+            # A run can fail on many small steps, none of which crosses a limit of its own.
+            "dropped": (pairs["drop"] > 0) & bool(missed & {_DROP, "KS statistic", "Growth of the spread"}),
+            "low": (scores < self.thresholds.min_mean) & ("Mean" in missed),
         }
         status = np.select(list(kinds.values()), list(kinds), "")
         order = np.lexsort(
@@ -344,11 +355,12 @@ class RegressionRun(Result):
             else:
                 kind = "error" if check.outcome == "COULD_NOT_EVALUATE" else "failure"
                 cases.append((check.name, kind, f"{figures} {check.reason}"))
+        limit = self.thresholds.acceptable_variance
         for row in self.queue.to_dict("records"):
             said = (
                 as_text(row["error"])
                 or as_text(row["faults"])
-                or f"{row['similarity_score']:.2f}: {row['justification']}"
+                or f"{beside(row['similarity_score'], limit, 2)}: {row['justification']}"
             )
             cases.append((f"{row['id']} ({row['status']})", None, said))
         return written(junit_text("promptlab gate", cases), path)
@@ -372,20 +384,31 @@ class RegressionRun(Result):
         return [*blocks, Heading("Method"), Facts(facts)]
 
     def verdict(self) -> list[Block]:
-        """The decision and every check."""
-        first, *warnings = self.reasons
+        """The decision in a sentence, then every check with the failing ones first, then the detail."""
+        checks = sorted(self.checks, key=lambda check: -SEVERITY.index(check.outcome))
+        first, reasons = checks[0], self.reasons
+        headline = reasons[0]
+        if first.name in _HEADLINES and headline == first.reason:
+            headline = _HEADLINES[first.name].format(value=first.value, threshold=first.threshold)
+        elif headline == self.outage:
+            headline = "Too many pairs have no score for the gate to decide."
+        details = [check.reason for check in checks if check.reason in reasons and check.reason != headline]
+        warnings = [reason for reason in reasons if reason not in [headline, *details]]
         if (unscored := int(self.scores.isna().sum())) and not self.calls_failed:
             warnings.append(
                 f"Unscored: {count(unscored, 'pair')}. The commonest error: {self.commonest_error}"
             )
-        rows: list[list[str | Badge]] = [
-            [c.name, c.value, c.threshold, Badge(c.outcome)] for c in self.checks
-        ]
+        rows: list[list[str | Badge]] = []
+        for check in checks:
+            # The long name would push the table off a phone.
+            outcome = "unknown" if check.outcome == "COULD_NOT_EVALUATE" else check.outcome
+            rows.append([check.name, Badge(outcome), f"{check.value}; needs {check.threshold}"])
         figures = f"Mean {self.mean:.3f}, median {self.median:.3f}, standard deviation {self.std:.3f}."
         return [
-            Banner(Badge(self.decision), first),
+            Banner(Badge(self.decision), headline),
             *(Text(text, "warning") for text in [*warnings, *self.about.notes]),
-            Table(["Check", "Value", "Threshold", "Result"], rows),
+            Table(["Check", "Result", "Value"], rows),
+            *(Text(text, "quiet") for text in details),
             *([Text(figures, "quiet")] if self.scores.count() else []),
         ]
 
@@ -400,12 +423,14 @@ class RegressionRun(Result):
 
     def cards(self, start: int, stop: int | None) -> list[Card]:
         """A part of the queue."""
-        return [_card(row) for row in self.queue.iloc[start:stop].to_dict("records")]
+        rows = self.queue.iloc[start:stop].to_dict("records")
+        return [_card(row, self.thresholds.acceptable_variance) for row in rows]
 
 
-def _card(row: dict[Any, Any]) -> Card:
+def _card(row: dict[Any, Any], limit: float) -> Card:
     old, new = (
-        f"{row[key]:.2f}" if as_text(row[key]) else "" for key in ("baseline_score", "similarity_score")
+        beside(row[key], limit, 2) if as_text(row[key]) else ""
+        for key in ("baseline_score", "similarity_score")
     )
     answers = [("Baseline answer", row["baseline_answer"]), ("New answer", row["answer"])]
     labels = {"drift_reason": "Drift", "justification": "Judge", "faults": "Fails", "error": "Error"}
