@@ -13,7 +13,7 @@ from promptlab.cases.cells import Frame, as_name
 from promptlab.cases.comparisons import load_labels
 from promptlab.cases.text import read_text
 from promptlab.errors import PromptlabError, check_known
-from promptlab.files import StrPath, write_atomically
+from promptlab.files import StrPath, write_atomically, writing
 from promptlab.run import store
 from promptlab.stats.sampling import uniform_hash
 from promptlab.workflows.comparison import Comparison
@@ -174,6 +174,8 @@ class BlindPair:
     id: str
     left: str
     right: str
+    choice: str | None = None
+    """What its label says now: "left", "right" or "tie"."""
 
 
 class LabelBook:
@@ -182,6 +184,7 @@ class LabelBook:
     def __init__(self, result: Comparison, path: StrPath) -> None:
         self._path = Path(path)
         self._added: list[tuple[str, str]] = []
+        self._read: list[str] | None = None
         if result.outputs is None:
             raise PromptlabError(
                 "Labelling needs the answers. Give analyze() cases with a column for each side."
@@ -195,24 +198,38 @@ class LabelBook:
 
     def upcoming(self, dimension: str) -> BlindPair | None:
         """The first case in the random order that has no label for its present answers."""
-        result = self.result
-        check_known("dimension", dimension, result.by_dimension)
-        outcomes, done = result.by_dimension[dimension], result.matched_labels.drawn
-        order = labelling_order(dimension, outcomes["id"][outcomes["outcome"] != "missing"])
-        case = next((case for case in order if (dimension, case) not in done), None)
-        if case is None:
-            return None
+        case = next((case for case in self.order(dimension) if not self.has_label(dimension, case)), None)
+        return None if case is None else self.pair(dimension, case)
+
+    def order(self, dimension: str) -> list[str]:
+        """The judged cases, in the random order in which they are labelled."""
+        check_known("dimension", dimension, self.result.by_dimension)
+        outcomes = self.result.by_dimension[dimension]
+        return labelling_order(dimension, outcomes["id"][outcomes["outcome"] != "missing"].tolist())
+
+    def has_label(self, dimension: str, case: str) -> bool:
+        return (dimension, case) in self.result.matched_labels.drawn
+
+    def pair(self, dimension: str, case: str) -> BlindPair:
         # Skipping it would leave a gap in the random sample, after which no label counts.
         self._check_answered(case)
+        result, sides = self.result, self._sides(dimension, case)
         variants = {"baseline": result.baseline, "candidate": result.candidate}
-        left, right = (result.browser.answer(case, variants[side]) for side in self._sides(dimension, case))
-        return BlindPair(case, left, right)
+        left, right = (result.browser.answer(case, variants[side]) for side in sides)
+        said = result.matched_labels.drawn.get((dimension, case))
+        choice = said
+        if said in ("win", "loss"):
+            choice = "left" if (said == "win") == (sides[0] == "candidate") else "right"
+        return BlindPair(case, left, right, choice)
 
     def choose(self, dimension: str, pair: BlindPair, choice: str) -> None:
-        """Record "left", "right" or "tie" for a pair from ``upcoming``."""
+        """Record "left", "right" or "tie" for a pair. It replaces only the label that the pair shows."""
         left, right = self._sides(dimension, pair.id)
         winners = {"left": left, "right": right, "tie": "tie"}
         check_known("choice", choice, winners)
+        self._reload()
+        if self.pair(dimension, pair.id).choice != pair.choice:
+            raise PromptlabError(f'Case "{pair.id}" was labelled elsewhere meanwhile, and that label stands.')
         self.add(dimension, pair.id, winners[choice], random=True)
 
     def add(self, dimension: str, case: str, winner: str, *, random: bool = False) -> None:
@@ -230,8 +247,9 @@ class LabelBook:
             "random": random,
             "version": VERSION,
         }
-        line = json.dumps(label, ensure_ascii=False)
-        self._write([*self._lines(), line])
+        line = json.dumps(label)
+        self._append(line)
+        self._reload()
         self._added.append((dimension, line))
 
     @property
@@ -247,7 +265,8 @@ class LabelBook:
         if not (added := self.added(dimension)):
             return
         _, line = added[-1]
-        self._write(_without_last(self._lines(), line))
+        write_atomically(self._path, _joined(_without_last(self._lines(), line)))
+        self._reload()
         self._added = _without_last(self._added, added[-1])
 
     def _check_answered(self, case: str) -> None:
@@ -264,13 +283,26 @@ class LabelBook:
         # Read afresh each time, since another notebook or a merge may have added labels.
         return [line for line in read_text(self._path).split("\n") if line] if self._path.exists() else []
 
-    def _write(self, lines: list[str]) -> None:
-        write_atomically(self._path, "".join(f"{line}\n" for line in lines))
-        self._reload()
+    def _append(self, line: str) -> None:
+        """Unlike writing the file anew, this loses no label that another notebook saves meanwhile."""
+        with writing(self._path):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+            before = self._path.read_bytes()
+            # Another program may have left it in UTF-16, or with its last line open.
+            if before and (not before.endswith(b"\n") or b"\0" in before):
+                write_atomically(self._path, _joined(self._lines()))
+            with self._path.open("ab") as file:
+                file.write(f"{line}\n".encode())
 
     def _reload(self) -> None:
-        if self._path.exists():
+        if (lines := self._lines()) != self._read and self._path.exists():
             self.result = with_labels(self.result, self._path)
+            self._read = lines
+
+
+def _joined(lines: list[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _without_last(items: list[T], unwanted: T) -> list[T]:
