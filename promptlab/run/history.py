@@ -52,6 +52,12 @@ class Attempt:
         )
 
     @property
+    def models(self) -> str:
+        """The baseline's and the candidate's, or the one that they share."""
+        sides = [side for side in (BASELINE, self.candidate) if side in self.about.models]
+        return " → ".join(dict.fromkeys(self.about.models[side]["name"] for side in sides))
+
+    @property
     def change(self) -> str:
         old, new = self.prompts
         if old is None or new is None:
@@ -96,10 +102,11 @@ class History(Presentable):
             for a in self.attempts
         ]
         frame = Frame(rows, columns=["attempt", "time", "decision", "findings", "change", "cases", "calls"])
-        return frame.assign(path=pd.Series([attempt.path for attempt in self.attempts], dtype=object))
+        paths = pd.Series([attempt.path for attempt in self.attempts], dtype=object)
+        return frame.assign(models=[attempt.models for attempt in self.attempts], path=paths)
 
     def blocks(self, *, full: bool) -> list[Block]:
-        header = ["Run", "Decision", "Change", "Findings", "Cost", "Time"]
+        header = ["Run", "Decision", "Change", "Models", "Findings", "Cost", "Time"]
         rows = [_row(attempt) for attempt in reversed(self.attempts)]
         blocks: list[Block] = [Table(header, rows) if rows else Text("There is no run yet.", "quiet")]
         if self.unreadable:
@@ -112,7 +119,7 @@ def _row(attempt: Attempt) -> list[str | Badge]:
     about = attempt.about
     findings = attempt.findings + (f" ({about.part} cases)" if about.part != "all" else "")
     decision, cost = Badge(attempt.result["decision"]), str(Spend(**about.spend))
-    return [str(attempt.number), decision, attempt.change, findings, cost, about.when]
+    return [str(attempt.number), decision, attempt.change, attempt.models or "–", findings, cost, about.when]
 
 
 def history(experiment: ExperimentLike) -> History:
