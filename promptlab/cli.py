@@ -143,13 +143,14 @@ def cli() -> None:
 @cli.command()
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path), default=".")
 def init(folder: Path) -> None:
-    """Copy the notebooks and the examples into DIR."""
+    """Copy the notebooks and the examples into DIR, and start an experiment of your own."""
     from promptlab.workflows import starter
 
     copied, kept = starter.init(folder)
     click.echo(f"Copied {copied} files to {folder}." + f" Left {kept} that were already there." * bool(kept))
     click.echo(f"Next: promptlab compare {folder / 'data/support/experiment.yaml'}")
     click.echo(f"  or: jupyter lab {folder / 'notebooks/01_compare_prompts.ipynb'}")
+    click.echo(f"Your own: jupyter lab {folder / starter.OWN / starter.FIRST_NOTEBOOK}")
 
 
 @cli.command()
