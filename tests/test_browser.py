@@ -17,27 +17,36 @@ import promptlab as pl
 pytestmark = pytest.mark.browser
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     with chromium() as running:
         yield running
 
 
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with jupyterlab(tmp_path_factory.getbasetemp(), tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
 @pytest.fixture
-def open_notebook(browser, tmp_path, tmp_path_factory):
+def open_notebook(browser, lab, tmp_path):
     """Opens a template with its EXPERIMENT pointed at the test's own, and runs it."""
-    with jupyterlab(tmp_path, tmp_path_factory.mktemp("lab")) as lab:
+    opened = []
 
-        def open_and_run(name):
-            notebook = nbformat.read(ROOT / "notebooks" / name, 4)
-            (cell,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
-            cell.source += '\nEXPERIMENT = "experiment.yaml"'
-            nbformat.write(notebook, tmp_path / name)
-            opened = Notebook(browser, lab, name)
-            opened.run_all()
-            return opened
+    def open_and_run(name):
+        notebook = nbformat.read(ROOT / "notebooks" / name, 4)
+        (cell,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+        cell.source += '\nEXPERIMENT = "experiment.yaml"'
+        nbformat.write(notebook, tmp_path / name)
+        opened.append(Notebook(browser, lab, f"{tmp_path.name}/{name}"))
+        opened[-1].run_all()
+        return opened[-1]
 
-        yield open_and_run
+    yield open_and_run
+    for notebook in opened:
+        notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        notebook.page.close()
 
 
 def eventually(condition):
@@ -54,6 +63,9 @@ def test_workbench_from_edit_to_export_and_restart(open_notebook, server, write_
     dimensions, graders, run, table, failures = (
         notebook.output(f"bench.{name}") for name in ("dimensions", "graders", "run", "table", "failures")
     )
+    expect(run).to_contain_text("Up to 180 new calls")
+    assert server.calls == [], "Run All spends nothing"
+    press(run, "Run")
     expect(run).to_contain_text("MIXED")
 
     description = dimensions.locator(".pl-item").first.locator("input[type=text]").last
@@ -105,7 +117,16 @@ def test_workbench_from_edit_to_export_and_restart(open_notebook, server, write_
         ("Is warm.", "pairwise"),
         ("Gets to the point.", "judge"),
     ]
+    expect(run).to_contain_text("MIXED")
     assert len(server.calls) - before == 120
+
+    starter = notebook.output("NewExperiment()")
+    press(starter, "Start my own experiment")
+    with notebook.page.expect_popup() as popup:
+        starter.get_by_role("link").click()
+    expect(popup.value.locator(".jp-Notebook")).to_contain_text('EXPERIMENT = "experiment.yaml"')
+    assert f"{tmp_path.name}/my-experiment/01" in popup.value.url
+    popup.value.close()
 
 
 def test_iteration_edit_run_history_and_blame(open_notebook, server, write_experiment):
@@ -159,6 +180,10 @@ def test_labels_survive_a_restart(open_notebook, server, write_experiment, tmp_p
     notebook.run_all()
     expect(labeller).to_contain_text("3 labels saved")
     expect(notebook.output("current().audit")).to_contain_text("3 labels: agreement 100%")
+    press(labeller, "Previous")
+    expect(labeller).to_contain_text("Choose again")
+    press(labeller, "Tie")
+    eventually(lambda: "tie" in pl.load_run(tmp_path / "experiment.yaml").matched_labels.sample.values())
 
 
 def test_a_blocked_run_is_accepted_in_two_steps_and_says_so_after_a_restart(
@@ -169,6 +194,11 @@ def test_a_blocked_run_is_accepted_in_two_steps_and_says_so_after_a_restart(
     write_experiment(candidate={"function": "app:answer_briefly"}, judge=server.model("judge"))
     notebook = open_notebook("03_qa_release_gate.ipynb")
     review = notebook.output("GateReview(EXPERIMENT")
+    expect(review).to_contain_text("30 new calls")
+    assert server.calls == [], "Run All spends nothing"
+    press(review, "Run the gate")
+    press(review, "This answer is acceptable")
+    expect(review).to_contain_text("1 acceptable, 29 undecided")
     press(review, "Accept as the baseline")
     expect(review).to_contain_text("Say in the note")
     review.get_by_placeholder("Why this run is acceptable").fill("Terse but right.")
@@ -181,6 +211,12 @@ def test_a_blocked_run_is_accepted_in_two_steps_and_says_so_after_a_restart(
     notebook.restart()
     notebook.run_all()
     expect(review).to_contain_text("Terse but right.")
+    expect(review).to_contain_text("This pair: acceptable")
+
+    page = notebook.page.context.browser.new_page(viewport={"width": 375, "height": 700})
+    page.set_content(pl.load_run(tmp_path / "experiment.yaml").to_html())
+    assert page.locator(".pl-banner").bounding_box()["height"] < 140
+    assert page.locator(".pl-table").evaluate("table => table.scrollWidth <= table.clientWidth")
 
 
 def test_report_is_self_contained_literal_and_searchable(browser, server, write_experiment, tmp_path):

@@ -1,5 +1,6 @@
 """The widgets, driven from Python. test_browser.py drives them through JupyterLab."""
 
+import json
 from datetime import datetime
 
 import nbformat
@@ -8,8 +9,11 @@ import shop
 from conftest import ROOT
 
 import promptlab as pl
-from promptlab.widgets import Explorer, GateReview, Labeller
+from promptlab.inputs.dimensions import Rule
+from promptlab.inputs.editing import set_prompt
+from promptlab.widgets import Explorer, GateReview, Labeller, NewExperiment
 from promptlab.workflows.labelling import LabelBook
+from promptlab.workflows.labels import labelling_order
 from promptlab.workflows.starter import init
 
 
@@ -36,6 +40,22 @@ def run(bench):
     return panel
 
 
+def planned(panel):
+    panel.plan.thread.join()
+    return panel.plan.value
+
+
+def upload(panel, text):
+    file = {"name": "cases.csv", "content": memoryview(text.encode()), "type": "", "size": 1}
+    panel.upload.value = (file | {"last_modified": datetime.now()},)
+
+
+def set_model(bench, place, **boxes):
+    keys = (place,) if place in ("model", "judge") else (place, "model")
+    for key, text in boxes.items():
+        bench.models.rows[keys].fields[key].widget.value = text
+
+
 def test_opening_the_workbench_changes_no_file(example):
     assert "Shorter answers" in shown(pl.Workbench(example))
     assert example.read_text() == (ROOT / "data/support/experiment.yaml").read_text()
@@ -58,13 +78,20 @@ def test_a_prompt_edited_elsewhere_is_not_overwritten(example):
 
 def test_an_upload_never_replaces_a_file_and_can_resolve_its_columns(example):
     panel, original = pl.Workbench(example).prompts, (example.parent / "cases.csv").read_bytes()
-    content = memoryview(b"Frage;context\nWie?;So.\n")
-    panel.upload.value = (
-        {"name": "cases.csv", "content": content, "type": "", "size": 1, "last_modified": datetime.now()},
-    )
+    upload(panel, "Frage;context\nWie?;So.\n")
     panel.roles["input"].widget.value = "Frage"
     assert (example.parent / "cases.csv").read_bytes() == original
     assert "1 case: input from “Frage”" in shown(panel)
+    upload(panel, "Frage;context\nWie?;So.\nWo?;Da.\n")
+    assert "2 cases: input from “Frage”" in shown(panel), "a corrected sheet keeps the choice"
+    upload(panel, "input;context\nHow?;So.\n")
+    assert pl.Experiment.load(example).columns == {}
+
+
+def test_an_error_names_the_control_and_not_the_key(path):
+    panel = pl.Workbench(path).prompts
+    upload(panel, "Frage;Art\nWie?;So.\n")
+    assert "“Input column”" in shown(panel) and "`columns:" not in shown(panel)
 
 
 def test_dimensions_can_be_unticked_added_and_removed_but_not_all(path):
@@ -90,7 +117,7 @@ def test_the_rule_form_saves_good_values_and_explains_bad_ones(path):
     line = panel.rows["tone"]
     line.buttons["rule"].click()
     line.setting.widget.value = "many"
-    assert "max_words" in panel.message.value
+    assert "Value; empty removes it: this should be" in panel.message.value
     line.setting.widget.value = "25"
     line.condition.widget.value = "not_contains"
     line.setting.widget.value = '["sorry", "alas"]'
@@ -108,7 +135,7 @@ def test_a_hosted_model_enables_what_the_local_one_cannot_grade(example):
     dimensions, graders = bench.dimensions, bench.graders
     assert dimensions.rows["tone"].ticked.widget.disabled
     assert graders.rows["completeness"].buttons["pairwise"].disabled
-    graders.models["model"]["name"].widget.value = "openai/gpt-4o-2024-08-06"
+    set_model(bench, "model", name="openai/gpt-4o-2024-08-06")
     assert dimensions.rows["tone"].ticked.widget.value and dimensions.rows["relevance"].ticked.widget.value
     assert pl.Experiment.load(example).model.settings == {}, "the local model's max_tokens is not kept"
 
@@ -135,8 +162,10 @@ def test_a_budget_stop_appears_in_the_widget(path, server):
     bench = pl.Workbench(path)
     bench.run.budget["max_calls"].widget.value = "7"
     panel = run(bench)
-    assert "budget" in panel.message.value and len(server.calls) == 7
+    assert "“Stop after this many calls”" in panel.message.value and len(server.calls) == 7
     assert not panel.run_button.disabled
+    panel.budget["max_calls"].widget.value = ""
+    assert panel.message.value == "", "it is no longer true"
 
 
 def test_the_failure_browser_filters(path):
@@ -183,7 +212,7 @@ def test_gate_sliders_decide_again_with_no_call_and_accept_records_the_note(serv
 def test_run_refuses_while_the_budget_on_show_is_not_saved(path, server):
     bench = pl.Workbench(path)
     bench.run.budget["max_calls"].widget.value = "a few"
-    assert "max_calls" in run(bench).message.value and server.calls == []
+    assert "Stop after this many calls" in run(bench).message.value and server.calls == []
 
 
 def test_a_prompt_typed_while_the_file_was_broken_is_the_one_that_runs(path):
@@ -368,3 +397,293 @@ def test_a_gate_download_does_not_outlast_its_thresholds(blocked):
     assert "Download" in shown(review)
     review.sliders["min_mean"].widget.value = 0.8
     assert "Download" not in shown(review)
+
+
+def test_a_new_experiment_goes_from_nothing_to_a_score_and_a_comparison(server, tmp_path, monkeypatch):
+    server.script = shop.script
+    monkeypatch.chdir(tmp_path)
+    NewExperiment().start.click()
+    path = tmp_path / "my-experiment/experiment.yaml"
+    for copy in path.parent.glob("*.ipynb"):
+        code = "\n".join(cell.source for cell in nbformat.read(copy, 4).cells)
+        assert 'EXPERIMENT = "experiment.yaml"' in code and "NewExperiment" not in code
+    bench = pl.Workbench(path)
+    assert "Upload cases" in shown(bench.run)
+    upload(bench.prompts, "input\n" + "".join(f"Question {n}\n" for n in range(12)))
+    bench.prompts.candidate.widget.value = "Help. Be curt."
+    set_model(bench, "model", name="writer", api_base=server.url)
+    set_model(bench, "judge", name="judge")
+    assert pl.Experiment.load(path).judge.written() == server.model("judge")
+    bench.dimensions.new_name.value, bench.dimensions.new_description.value = "kind", "Is kind."
+    bench.dimensions.add_button.click()
+    assert run(bench).message.value == ""
+    assert "kind" in list(bench.result().summary["dimension"])
+    assert "Pass rate" in shown(bench.table) and "Stale" not in shown(bench.table)
+    bench.prompts.baseline.widget.value = "Help."
+    assert "Pass rate" not in shown(bench.table)
+    run(bench)
+    assert "Win / tie / loss" in shown(bench.table)
+
+    before = path.read_text()
+    NewExperiment().start.click()
+    assert path.read_text() == before
+
+
+@pytest.mark.parametrize("name", ["", "../up", ".hidden", "taken"])
+def test_a_new_experiment_needs_a_plain_free_name(name, tmp_path, monkeypatch):
+    (tmp_path / "taken").mkdir()
+    monkeypatch.chdir(tmp_path)
+    panel = NewExperiment()
+    panel.name.value = name
+    panel.start.click()
+    assert "name" in panel.message.value and not list(tmp_path.rglob("*.yaml"))
+
+
+def test_a_swap_keeps_the_settings_and_no_edit_flattens_the_grid(server, write_experiment, tmp_path):
+    server.script = shop.script
+    (tmp_path / "p.md").write_text("Help.")
+    (tmp_path / "q.md").write_text("Assist.")
+    model = server.model("writer", temperature=0.5, input_cost_per_token=1, output_cost_per_token=1)
+    sides = {"baseline": {"file": "p.md"}, "candidate": {"file": ["p.md", "q.md"]}}
+    path = write_experiment(**shop.keys(server, model=model, **sides))
+    bench = pl.Workbench(path)
+    set_model(bench, "candidate", name="small, Org/tiny")
+    names = ["p on small", "p on tiny", "q on small", "q on tiny"]
+    for rival in ("p on tiny", "q on small"):
+        bench.prompts.rival.widget.value = rival
+        for letter in "12":
+            bench.prompts.candidate.widget.value += letter
+    set_model(bench, "baseline", name="large")
+    set_prompt(path, "baseline", "Help!")
+    experiment = pl.Experiment.load(path)
+    assert list(experiment.contenders) == names
+    assert list(map(experiment.draft, names)) == ["Help.12"] * 2 + ["Assist.12"] * 2
+    assert experiment.model_of("q on tiny").written() == server.model("Org/tiny", temperature=0.5)
+    assert experiment.model_of("baseline").name == "openai/large"
+
+
+def test_an_address_and_key_do_not_follow_a_model_to_another_provider(server, write_experiment):
+    path = write_experiment(**shop.keys(server, model=server.model("writer", api_key_env="MY_KEY")))
+    set_model(pl.Workbench(path), "candidate", name="anthropic/other")
+    assert pl.Experiment.load(path).model_of("candidate").written() == {"name": "anthropic/other"}
+
+
+def test_history_names_the_models_and_promoting_takes_the_candidates(server, write_experiment):
+    server.script = lambda call: "Fine."
+    sides = {side: {"text": "Help.", "model": server.model(side)} for side in ("baseline", "candidate")}
+    path = write_experiment(**shop.keys(server, 10, dimensions=[{"id": "w", "measure": "words"}], **sides))
+    bench = pl.Workbench(path)
+    bench.prompts.candidate.widget.value = "Help now."
+    run(bench)
+    assert "openai/baseline → openai/candidate" in shown(bench.history)
+    bench.history.promote.click()
+    assert pl.Experiment.load(path).baseline.written() == {
+        "text": "Help now.",
+        "model": server.model("candidate"),
+    }
+
+
+def test_a_dollar_budget_on_ones_own_server_asks_for_the_price(path):
+    bench = pl.Workbench(path)
+    panel = bench.run
+    panel.budget["max_cost"].widget.value = "$2"
+    assert "needs each model" in planned(panel)
+    assert "$ per million in" in run(bench).message.value
+    for place in ("model", "judge"):
+        set_model(bench, place, input_cost_per_token="0.15", output_cost_per_token="0.6")
+    assert "needs each model" not in planned(panel) and panel.message.value == ""
+    assert pl.Experiment.load(path).judge.input_cost_per_token == 1.5e-7
+
+
+def test_confirming_spends_what_its_plan_says(server, write_experiment):
+    server.script = shop.script
+    bench = pl.Workbench(write_experiment(**shop.keys(server, 50, held_back=True)))
+    panel = run(bench)
+    before = len(server.calls)
+    panel.confirm.widget.value = True
+    plan = planned(panel)
+    run(bench)
+    assert f"Up to {len(server.calls) - before} new calls" in plan
+    planned(panel)
+    assert "Unconfirmed" not in shown(panel) and not panel.confirm.widget.value
+
+
+def test_fetching_again_shows_its_cost_and_happens_once(server, write_experiment):
+    server.script = shop.script
+    bench = pl.Workbench(write_experiment(**shop.keys(server, 10)))
+    panel = run(bench)
+    panel.again.widget.value = True
+    assert "Up to 60 new calls" in planned(panel)
+    run(bench), run(bench)
+    assert len(server.calls) == 120
+
+
+def test_run_stops_early_from_200_cases_and_offers_the_rest(write_experiment):
+    cases = [{"input": f"Q{n}", "old": "a b c", "new": "a"} for n in range(200)]
+    rule = {"id": "short", "rule": {"max_words": 2}}
+    path = write_experiment(cases, baseline={"column": "old"}, candidate={"column": "new"}, dimensions=[rule])
+    bench = pl.Workbench(path)
+    panel = run(bench)
+    assert bench.result().summary["n"][0] < 200 and panel.finish.layout.display is None
+    panel.finish.click()
+    panel.job.thread.join()
+    assert bench.result().summary["n"][0] == 200 and panel.finish.layout.display == "none"
+
+
+def test_a_judge_that_mostly_flips_is_offered_odds(server, write_experiment):
+    server.script = lambda call: (
+        shop.script(call) if call.model == "writer" else {"reason": ".", "winner": "A"}
+    )
+    path = write_experiment(**shop.keys(server, 10))
+    panel = run(pl.Workbench(path))
+    assert panel.by_odds.layout.display is None
+    panel.by_odds.click()
+    assert pl.Experiment.load(path).judge.written() == server.model("judge", verdict="probability")
+
+
+def test_an_unrun_draft_is_listed_and_comes_back(path):
+    bench = pl.Workbench(path)
+    run(bench)
+    bench.prompts.candidate.widget.value = "My unrun draft."
+    history = bench.history
+    history.back.click()
+    assert "My unrun draft." in shown(history) and "is now the candidate" in shown(history)
+    history.attempt.widget.index = 1
+    history.back.click()
+    assert pl.Experiment.load(path).candidate.text == "My unrun draft."
+    bench.prompts.candidate.widget.value = "Another."
+    assert "is now the candidate" not in shown(bench.history)
+
+
+def test_one_cases_answers_go_when_the_prompt_changes(path):
+    bench = pl.Workbench(path)
+    panel = bench.one_case
+    panel.job.controls.children[0].click()
+    panel.job.thread.join()
+    assert "curt reply" in shown(bench.one_case)
+    bench.prompts.candidate.widget.value = "Help."
+    assert "curt reply" not in shown(bench.one_case)
+
+
+def test_a_renamed_dimension_appears_once(example):
+    panel = pl.Workbench(example).dimensions
+    before = len(panel.rows)
+    panel.rows["completeness"].name.widget.value = "full"
+    assert "full" in panel.rows and len(panel.rows) == before
+
+
+def test_measures_floors_and_every_condition_are_offered(path):
+    bench = pl.Workbench(path)
+    bench.dimensions.measure.value = "latency"
+    line = bench.graders.rows["tone"]
+    assert list(line.condition.widget.options) == Rule.key_names()
+    line.buttons["judge"].click()
+    line.floor.widget.value = "0.9"
+    assert saved(path)["tone"].min_pass_rate is None, "0.9% would be no floor at all"
+    line.floor.widget.value = "90%"
+    for grader in ("pairwise", "judge"):
+        line.buttons[grader].click()
+    assert (saved(path)["tone"].min_pass_rate, saved(path)["latency"].measure) == (0.9, "latency")
+
+
+def test_still_failing_lists_what_both_sides_fail(server, write_experiment):
+    server.script = shop.script
+    path = write_experiment(**shop.keys(server, 10, dimensions=[{"id": "r", "rule": {"contains": "absent"}}]))
+    panel = Explorer(pl.compare(path, progress=False)).failures
+    panel.outcome.widget.label = "Still failing"
+    assert "1 of 10" in shown(panel)
+
+
+def test_a_label_can_be_changed_later_but_not_from_a_tab_that_has_not_seen_it(path):
+    pl.compare(path, progress=False)
+    first, second = Labeller(path), Labeller(path)
+    first.choices["tie"].click()
+    second.choices["left"].click()
+    assert "labelled elsewhere" in second.message.value and "1 label saved" in shown(second)
+    assert list(pl.load_run(path).matched_labels.sample.values()) == ["tie"]
+    later = Labeller(path)
+    later.pager.controls.children[0].click()
+    assert "Its label is “Tie”" in shown(later)
+    later.choices["left"].click()
+    assert list(pl.load_run(path).matched_labels.sample.values()) in (["win"], ["loss"])
+
+
+def test_labelling_names_sides_needs_no_labels_file_and_stops_at_an_id_with_no_case(tmp_path):
+    rows = [
+        {"id": case, "model_a": a, "model_b": b, "score": 0.5}
+        for case in "123"
+        for a, b in (("new", "old"), ("old", "new"))
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    _, _, last = labelling_order("overall", "123")
+    cases = [{"id": case, "input": case, "old": "A", "new": "B"} for case in "123" if case != last]
+    names = {"EXPERIMENT": None, "CANDIDATE": "new", "BASELINE": "old", "CASES": cases}
+    names |= {"COMPARISONS": tmp_path / "rows.jsonl", "LABELS": tmp_path / "new/labels.jsonl"}
+    cells = nbformat.read(ROOT / "notebooks/05_check_the_judge.ipynb", 4).cells
+    exec(next(cell.source for cell in cells if "def current" in cell.source), names)
+    labeller = Labeller(names["current"](), names["LABELS"])
+    for _ in range(2):
+        labeller.choices["tie"].click()
+        labeller.choices.rest.join()
+    assert "two answers" in labeller.message.value and "<article" not in shown(labeller)
+    assert labeller.choices["tie"].layout.display == "none"
+
+
+def test_the_gate_waits_for_its_button_and_makes_a_first_baseline(server, write_experiment):
+    server.script = lambda call: {"similarity_score": 0.9, "justification": "Near.", "drift_flag": False}
+    keys = {"candidate": {"function": "builtins:repr"}, "baseline_run": "base.jsonl"}
+    path = write_experiment(10, judge=server.model("judge"), **keys)
+    review = GateReview(path)
+    assert "10 new calls" in planned(review) and "does not exist" in shown(review) and server.calls == []
+    review.run_button.click()
+    review.job.thread.join()
+    review.accept.click()
+    assert "does not exist" not in planned(review) and "CI tests the same" in shown(review)
+    assert "now the baseline" in shown(review) and review.accept.disabled
+    other = pl.gate(pl.Experiment.load(path).replace(candidate={"function": "builtins:str"}), progress=False)
+    assert "CI tests the same" not in shown(GateReview(path, other))
+
+
+def test_each_pair_in_the_queue_takes_a_decision_that_lasts(blocked):
+    path, gated = blocked
+    review = GateReview(path)
+    review.calls["wrong"].click()
+    review = GateReview(path)
+    assert "This pair: wrong" in shown(review) and "29 undecided" in shown(review)
+    review.sliders["min_mean"].widget.value = 0.8
+    review.accept.click()
+    assert not path.with_name("baseline.jsonl").exists(), "even a PASS takes a note, once an answer is wrong"
+    review.note.value = "Known."
+    review.accept.click()
+    review.confirm.click()
+    assert f'wrong: "{gated.queue["id"].iloc[0]}"' in pl.load_run(path).accepted["note"]
+
+
+def gated_at(server, write_experiment, score, **options):
+    server.script = lambda call: {"similarity_score": score, "justification": "Near.", "drift_flag": False}
+    cases = [{"input": f"Q{n}", "reference": "R", "answer": f"A{score}"} for n in range(12)]
+    path = write_experiment(cases, candidate={"column": "answer"}, judge=server.model("judge"))
+    return pl.gate(path, progress=False, **options)
+
+
+def test_a_gate_that_blocks_on_small_drops_shows_them_under_a_plain_headline(server, write_experiment):
+    blocked = gated_at(server, write_experiment, 0.93, baseline=gated_at(server, write_experiment, 0.98))
+    assert list(blocked.queue["status"]) == ["dropped"] * 12
+    banner, table, *_ = blocked.verdict()
+    assert banner.sentence == "The same questions score lower than in the baseline."
+    assert list(map(str, table.rows[0][:2])) == ["Drop on the same questions", "BLOCK"]
+
+
+def test_a_score_never_rounds_to_the_other_side_of_its_limit(server, write_experiment):
+    run = gated_at(server, write_experiment, 0.7996)
+    assert run.cards(0, 1)[0].tags[0][1] == "0.7996"
+    assert "is 0.7996, and needs at least 0.8" in run.with_thresholds(min_mean=0.8).verdict()[0].sentence
+
+
+def test_a_long_chinese_name_takes_no_more_of_a_plot_than_an_english_one():
+    rows = [
+        {"id": n, "model_a": a, "model_b": b, "score": 0.5, "dimension": "回答是否礼貌" * 5}
+        for n in range(10)
+        for a, b in (("baseline", "candidate"), ("candidate", "baseline"))
+    ]
+    assert f">{'回答是否礼貌' * 2}…<" in pl.analyze(rows).to_html()

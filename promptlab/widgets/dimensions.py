@@ -1,11 +1,12 @@
 """Step 2: ticking, editing, adding and removing dimensions."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, get_args
 
 import ipywidgets as w
 
 from promptlab import Dimension, PromptlabError, save_dimensions, saved_dimensions, suggest_dimensions
+from promptlab.inputs.dimensions import Measure
 from promptlab.report.page import Table, Text, count
 from promptlab.run.rubric import Rubric
 from promptlab.suggest.dimensions import FEWEST, MOST, with_grader
@@ -21,6 +22,12 @@ def current(bench: Bench) -> list[Dimension]:
 def store(bench: Bench, dimensions: Iterable[Dimension]) -> None:
     if not (entries := [dimension.written() for dimension in dimensions]):
         raise PromptlabError("Keep at least one dimension. Tick or add another first.")
+    if bench.experiment.baseline is None:
+        # Named in the file, the pairwise grader would keep a dimension out of a scoring.
+        named = [d.id for d in bench.experiment.dimensions if d.grader == "pairwise"]
+        for entry in entries:
+            if entry.get("grader") == "pairwise" and entry["id"] not in named:
+                del entry["grader"]
     bench.edit(dimensions=entries)
 
 
@@ -30,12 +37,13 @@ def change(bench: Bench, name: str, **changes: Any) -> None:
 
 class _Row(w.VBox):  # type: ignore[misc]
     def __init__(self, panel: "DimensionPanel", bench: Bench, name: str) -> None:
-        box = w.Checkbox(indent=False, tooltip=f"Use {name}", layout={"width": "22px"})
+        box = w.Checkbox(indent=False, layout={"width": "22px"})
         self.ticked = Field(panel, box, lambda ticked: panel.tick(name, ticked))
-        self.name = Field(panel, text_box(width="190px"), lambda text: change(bench, name, id=text.strip()))
+        self.name = Field(panel, text_box(width="190px"), lambda text: panel.rename(name, text.strip()))
         self.description = Field(
             panel, text_box(flex="1 1 280px"), lambda text: change(bench, name, description=text)
         )
+        self.name.widget.tooltip, self.description.widget.tooltip = "Its name", "A good answer…"
         self.why = View(margin="0 0 0 36px")
         remove = panel.button("Remove", lambda: panel.remove(name))
         super().__init__([row(box, self.name.widget, self.description.widget, remove, middle=True), self.why])
@@ -49,10 +57,8 @@ class _Row(w.VBox):  # type: ignore[misc]
         self.name.widget.disabled = not chosen
         self.description.widget.disabled = not chosen
         why = [Text(dimension.why or "Your own.", "quiet")]
-        if obstacle and chosen:
-            why.append(Text(f"It cannot be graded: {obstacle}", "warning"))
-        elif obstacle:
-            why.append(Text("It needs another judge: see step 3.", "quiet"))
+        if obstacle:
+            why.append(Text(f"It cannot be graded: {obstacle}", "warning" if chosen else "quiet"))
         self.why.show(*why)
 
 
@@ -70,6 +76,8 @@ class DimensionPanel(Panel):
         self.new_description = w.Text(placeholder="Makes no promise outside the policy.")
         self.tailor = self.button("Tailor with the judge", lambda: self.job.start(lambda _: self._tailored()))
         self.add_button = self.button("Add", self._add)
+        self.measure = w.Dropdown(options=["", *get_args(Measure)])
+        self.measure.observe(self.handler(self._add_measure), "value")
         self.job = Job(self, [self.tailor])
         self.lay_out(
             self._nudge,
@@ -78,6 +86,7 @@ class DimensionPanel(Panel):
                 captioned("New dimension", self.new_name, "0 1 224px"),
                 captioned("A good answer…", self.new_description, "1 1 280px"),
                 self.add_button,
+                captioned("Or add a measure", self.measure, "0 1 130px"),
             ),
             row(
                 self.tailor,
@@ -86,7 +95,7 @@ class DimensionPanel(Panel):
                 middle=True,
             ),
         )
-        self.follow(bench, "readings", self._refresh)
+        self.watch(bench, self._refresh)
 
     def _refresh(self) -> None:
         if (rubric := self._bench.rubric) is None:
@@ -96,10 +105,12 @@ class DimensionPanel(Panel):
         library = [
             d.model_copy(update={"why": "You saved it from another experiment."}) for d in saved_dimensions()
         ]
+        # A suggestion that was renamed is known by its sentence.
+        sentences = {dimension.description for dimension in chosen.values() if dimension.description}
         spare = {
             d.id: d
             for d in [*rubric.suggestions, *library, *self._unticked.values()]
-            if d.id not in self._removed
+            if d.id not in self._removed and d.description not in sentences
         }
         self._offered = {
             name: with_grader(d, rubric.setup.frame.columns) for name, d in (chosen | spare | chosen).items()
@@ -136,6 +147,16 @@ class DimensionPanel(Panel):
             self.rows[name].ticked.widget.value = not ticked
             raise
 
+    def rename(self, name: str, new: str) -> None:
+        change(self._bench, name, id=new)
+        self._unticked.pop(name, None)
+
+    def _add_measure(self) -> None:
+        if measure := self.measure.value:
+            self.measure.value = ""
+            others = [dimension for dimension in current(self._bench) if dimension.id != measure]
+            store(self._bench, [*others, Dimension(id=measure, measure=measure)])
+
     def remove(self, name: str) -> None:
         store(self._bench, [d for d in current(self._bench) if d.id != name])
         self._removed.add(name)
@@ -144,6 +165,8 @@ class DimensionPanel(Panel):
     def _add(self) -> None:
         if not (name := self.new_name.value.strip()):
             raise PromptlabError("Give the new dimension a short name.")
+        if not self.new_description.value.strip():
+            raise PromptlabError("Under “A good answer…”, say in a sentence what one does.")
         store(
             self._bench, [*current(self._bench), Dimension(id=name, description=self.new_description.value)]
         )

@@ -1,4 +1,4 @@
-"""Step 3: each dimension's grader, the model and the judge."""
+"""Step 3: the models, and each dimension's grader."""
 
 import json
 from functools import partial
@@ -6,14 +6,26 @@ from typing import Any
 
 import ipywidgets as w
 
-from promptlab import Dimension, Experiment, PromptlabError
+from promptlab import Dimension, PromptlabError
 from promptlab.inputs.dimensions import Rule
 from promptlab.report.page import Facts, Text
 from promptlab.run.rubric import GRADERS, Rubric
 from promptlab.suggest.dimensions import recommended_grader, word_limit_text
 from promptlab.widgets.dimensions import change
-from promptlab.widgets.parts import Field, Panel, View, captioned, row, text_box, visible
+from promptlab.widgets.models import ModelPanel
+from promptlab.widgets.parts import (
+    Field,
+    Panel,
+    View,
+    captioned,
+    check_box,
+    number_in,
+    row,
+    text_box,
+    visible,
+)
 from promptlab.widgets.state import Bench
+from promptlab.widgets.wording import with_controls
 
 _EXAMPLES = {
     "max_words": "60",
@@ -25,18 +37,14 @@ _EXAMPLES = {
     "json": "true",
     "json_schema": 'schema.json, or {"type": "object"}',
     "function": "checks:is_polite",
+    **dict.fromkeys(["label", "fields", "number"], "{{reference}}"),
+    "tolerance": "0.01",
+    "tool_calls": "{{calls}}",
 }
-_STRUCTURED = {"contains": "[", "not_contains": "[", "json_schema": "{"}
+_STRUCTURED = {"contains": "[", "not_contains": "[", "json_schema": "{", "tool_calls": "["}
 _HINT = "Keys stay in the environment. ★ marks the recommended grader."
 _PASS_OR_FAIL = ("rule", "judge")
-_ROLES = {
-    "model": ("Model that answers", "local, or provider/model"),
-    "judge": ("Judge", "the same; or such as openai/gpt-4o-2024-08-06"),
-}
-_CONNECTION = {
-    "api_base": ("Address, if you host it", "http://127.0.0.1:8000/v1"),
-    "api_key_env": ("Variable that holds its key", "the provider's usual one"),
-}
+_CHOICES = [grader for grader in GRADERS if grader != "measure"]
 
 
 class _Row(w.VBox):  # type: ignore[misc]
@@ -45,13 +53,13 @@ class _Row(w.VBox):  # type: ignore[misc]
         # The file holds these only under a grader that uses them, so they wait here for a switch back.
         self._rule: dict[str, Any] = {}
         self._required = False
+        self._floor: float | None = None
         self._first_condition = False
-        self.buttons = {grader: panel.button(grader, partial(self._pick, grader)) for grader in GRADERS}
-        self.condition = Field(panel, w.Dropdown(options=list(_EXAMPLES)), lambda _: self._show_condition())
+        self.buttons = {grader: panel.button(grader, partial(self._pick, grader)) for grader in _CHOICES}
+        self.condition = Field(panel, w.Dropdown(options=Rule.key_names()), lambda _: self._show_condition())
         self.setting = Field(panel, text_box(), self._set_condition)
-        box = w.Checkbox(
-            description="Required: one new failure is a WORSE", indent=False, layout={"width": "auto"}
-        )
+        box = check_box("Required: one new failure is a WORSE")
+        self.floor = Field(panel, text_box("none"), self._set_floor)
         self.required = Field(panel, box, lambda required: self._change(required=required))
         self._title = View(flex="1 1 260px")
         self._note = View()
@@ -59,7 +67,9 @@ class _Row(w.VBox):  # type: ignore[misc]
             captioned("Condition", self.condition.widget, "0 1 160px"),
             captioned("Value; empty removes it", self.setting.widget),
         )
-        super().__init__([row(self._title, *self.buttons.values(), middle=True), self._note, self._form, box])
+        self._limits = row(captioned("Lowest pass rate, in %", self.floor.widget, "0 1 160px"), box)
+        heading = row(self._title, *self.buttons.values(), middle=True)
+        super().__init__([heading, self._note, self._form, self._limits])
         self.add_class("pl-item")
 
     def mirror(self, dimension: Dimension, rubric: Rubric) -> None:
@@ -69,21 +79,26 @@ class _Row(w.VBox):  # type: ignore[misc]
             self._first_condition = False
         if dimension.grader in _PASS_OR_FAIL:
             self._required = dimension.required
+        if dimension.grader != "pairwise":
+            self._floor = dimension.min_pass_rate
         blocked = {
-            g: why for g in GRADERS if (why := rubric.obstacle(dimension.model_copy(update={"grader": g})))
+            g: why for g in _CHOICES if (why := rubric.obstacle(dimension.model_copy(update={"grader": g})))
         }
         recommended = recommended_grader(dimension, rubric.setup.frame.columns)
         for grader, button in self.buttons.items():
             button.description = f"{grader} ★" if grader == recommended else grader
             button.button_style = "primary" if grader == dimension.grader else ""
             button.disabled = grader in blocked
-            button.tooltip = blocked.get(grader, GRADERS[grader])
-        self._title.show(Facts([(dimension.id, dimension.description)]))
+            button.tooltip = with_controls(blocked.get(grader, GRADERS[grader]))
+            visible(button, not dimension.measure)
+        self._title.show(Facts([(dimension.id, dimension.description or dimension.measure or "")]))
         self.obstacles = list(blocked.values())
         if self._rule and self.condition.known not in self._rule:
             self.condition.mirror(next(iter(self._rule)))
         self._show_condition()
         self.required.mirror(dimension.required)
+        self.floor.mirror("" if dimension.min_pass_rate is None else f"{100 * dimension.min_pass_rate:.10g}")
+        visible(self._limits, dimension.grader not in ("pairwise", "measure"))
         visible(self.required.widget, dimension.grader in _PASS_OR_FAIL)
         self._describe()
 
@@ -105,11 +120,20 @@ class _Row(w.VBox):  # type: ignore[misc]
             self._describe()
             return
         rule = self._rule if grader == "rule" else None
-        self._change(grader=grader, rule=rule, required=self._required and grader in _PASS_OR_FAIL)
+        required = self._required and grader in _PASS_OR_FAIL
+        floor = None if grader == "pairwise" else self._floor
+        self._change(grader=grader, rule=rule, required=required, min_pass_rate=floor)
+
+    def _set_floor(self, text: str) -> None:
+        percent = number_in(text)
+        # 0.9 is meant as 90%, and as 0.9% it would let everything through.
+        if percent is not None and not 1 < percent <= 100:
+            raise PromptlabError("give a percentage above 1 and up to 100, such as 90.")
+        self._change(min_pass_rate=percent and round(percent / 100, 9))
 
     def _show_condition(self) -> None:
         key = self.condition.widget.value
-        self.setting.widget.placeholder = _EXAMPLES[key]
+        self.setting.widget.placeholder = _EXAMPLES.get(key, "")
         self.setting.mirror(_shown(self._rule[key]) if key in self._rule else "")
 
     def _set_condition(self, text: str) -> None:
@@ -117,7 +141,7 @@ class _Row(w.VBox):  # type: ignore[misc]
         try:
             value = json.loads(text) if text[:1] == _STRUCTURED.get(key) else text or None
         except ValueError as error:
-            raise PromptlabError(f"{key}: this is not valid JSON ({error}). Correct it.") from None
+            raise PromptlabError(f"this is not valid JSON ({error}). Correct it.") from None
         rule = Rule.parse(self._rule | {key: value}, "Rule")
         # A description that only restates the limit must not contradict the new one.
         description = self._dimension.description
@@ -131,27 +155,12 @@ class GraderPanel(Panel):
         super().__init__()
         self._bench = bench
         self.rows: dict[str, _Row] = {}
-        self.models: dict[str, dict[str, Field]] = {role: {} for role in _ROLES}
-        forms = []
-        for role, naming in _ROLES.items():
-            boxes = []
-            for key, (caption, hint) in {"name": naming, **_CONNECTION}.items():
-                self.models[role][key] = field = Field(
-                    self, text_box(hint), partial(self._set_model, role, key)
-                )
-                boxes.append(captioned(caption, field.widget, "2 1 260px" if key == "name" else "1 1 180px"))
-            forms.append(row(*boxes))
         self._list = w.VBox()
         self._hint = View()
-        self.lay_out(*forms, self.message, self._hint, self._list)
-        self.follow(bench, "readings", self._refresh)
+        self.lay_out(bench.panel(ModelPanel), self._hint, self._list)
+        self.watch(bench, self._refresh)
 
     def _refresh(self) -> None:
-        for role, fields in self.models.items():
-            model = getattr(self._bench.experiment, role)
-            for key, field in fields.items():
-                field.mirror(getattr(model, key, None) or "")
-                field.widget.disabled = key != "name" and (model is None or model.local)
         self._hint.show(*self._bench.trouble)
         if rubric := self._bench.rubric:
             for dimension in rubric.dimensions:
@@ -164,16 +173,8 @@ class GraderPanel(Panel):
                 *(Text(text, "quiet") for text in [_HINT, *(f"Greyed out: {why}" for why in reasons)])
             )
 
-    def _set_model(self, role: str, key: str, text: str) -> None:
-        model = getattr(Experiment.load(self._bench.path), role)
-        value = text.strip()
-        # A short max_tokens that keeps the local model quick would cut off a hosted model's answers.
-        kept = {} if model is None or model.local or (key, value) == ("name", "local") else model.written()
-        settings = {name: setting for name, setting in (kept | {key: value}).items() if setting != ""}
-        self._bench.edit(**{role: settings if "name" in settings else None})
-
 
 def _shown(value: Any) -> str:
-    if isinstance(value, list) and len(value) == 1 and not value[0].startswith("["):
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str) and value[0][:1] != "[":
         value = value[0]
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

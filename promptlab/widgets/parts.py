@@ -18,6 +18,7 @@ from promptlab.models.loop import Monitor
 from promptlab.redaction import redact_error
 from promptlab.report.html import fragment
 from promptlab.report.page import Block, Text
+from promptlab.widgets.wording import PLACE, with_controls, with_controls_in
 
 DOUBLE_CLICK = 0.5
 _EXPORTS = {"html": ("Export report", ".html"), "markdown": ("Markdown", ".md"), "csv": ("CSV", ".csv")}
@@ -33,7 +34,13 @@ class View(w.HTML):  # type: ignore[misc]
         self.show(*blocks)
 
     def show(self, *blocks: Block) -> None:
-        self.value = fragment(blocks) if blocks else ""
+        worded = list(map(with_controls_in, blocks))
+        self.value = fragment(worded) if blocks else ""
+
+    def link(self, label: str, **attributes: str) -> None:
+        """End the paragraph on show with a link."""
+        written = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items())
+        self.value = self.value.replace("</p>", f" <a {written}>{label}</a></p>")
 
 
 class Panel(w.VBox):  # type: ignore[misc]
@@ -51,7 +58,7 @@ class Panel(w.VBox):  # type: ignore[misc]
             children = (*children, self.message)
         self.children = [style, *children]
 
-    def follow(self, state: traitlets.HasTraits, trait: str, refresh: Callable[[], None]) -> None:
+    def follow(self, state: traitlets.HasTraits, trait: str | list[str], refresh: Callable[[], None]) -> None:
         """Refresh now, and whenever the trait changes."""
 
         def update(_: object = None) -> None:
@@ -61,13 +68,23 @@ class Panel(w.VBox):  # type: ignore[misc]
         state.observe(update, trait)
         update()
 
+    def watch(self, bench: traitlets.HasTraits, refresh: Callable[[], None]) -> None:
+        """Mirror an experiment. A message lasts until that changes, or while a box still shows its cause."""
+
+        def forget(_: object) -> None:
+            if not self._pending():
+                self.message.show()
+
+        bench.observe(forget, "edition")
+        self.follow(bench, "readings", refresh)
+
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """An error in a callback would otherwise go to a log that nobody has open."""
         try:
             yield
         except Stopped as stop:
-            self.message.show(Text(str(stop)))
+            self.message.show(Text(with_controls(str(stop))))
         except PromptlabError as error:
             self.message.show(Text(str(error), "warning"))
         except Exception as error:
@@ -75,10 +92,12 @@ class Panel(w.VBox):  # type: ignore[misc]
 
     def save_pending(self) -> None:
         """Save what a box shows but could not be saved before, or raise why it still cannot."""
+        for field in self._pending():
+            field.store()
+
+    def _pending(self) -> "list[Field]":
         on_show = set(_descendants(self))
-        for field in self.fields:
-            if field.widget in on_show and field.known not in (_UNSET, field.widget.value):
-                field.store()
+        return [f for f in self.fields if f.widget in on_show and f.known not in (_UNSET, f.widget.value)]
 
     def handler(self, action: Callable[[], object]) -> Callable[..., None]:
         def handle(*_: object) -> None:
@@ -121,9 +140,15 @@ class Field:
             self._changed()
 
     def store(self) -> None:
-        value = self.widget.value
-        self._save(value)
-        self.known = value
+        value, before = self.widget.value, self.known
+        try:
+            self._save(value)
+        except PromptlabError as error:
+            if not self.widget.tooltip:
+                raise
+            raise PromptlabError(f"{self.widget.tooltip}: {PLACE.sub('', str(error))}") from None
+        # Saving may have tidied the value, and then the box already shows that.
+        self.known = value if self.known == before else self.widget.value
 
     def mirror(self, value: Any, options: Sequence[Any] | None = None) -> None:
         """Show the stored value. While that stands, whatever the user is typing is left alone."""
@@ -192,6 +217,34 @@ class Job:
         )
 
 
+class PlanView(View):
+    """What a run would take, worked out on a thread. Only the newest request is shown."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._turn = threading.Lock()
+        self.thread: threading.Thread | None = None
+
+    def update(self, work: Callable[[], Sequence[Block]]) -> None:
+        first = self.thread is None
+        self.thread = threading.Thread(target=self._work, args=(work,), daemon=True)
+        self.thread.start()
+        # The first is waited for, so that a saved notebook shows it.
+        if first:
+            self.thread.join()
+
+    def _work(self, work: Callable[[], Sequence[Block]]) -> None:
+        with self._turn:
+            if self.thread is not threading.current_thread():
+                return
+            try:
+                blocks = work()
+            except PromptlabError as error:
+                blocks = [Text(str(error), "warning")]
+            if self.thread is threading.current_thread():
+                self.show(*blocks)
+
+
 class Pager:
     """Previous and Next over some number of cases."""
 
@@ -243,34 +296,37 @@ class Choices(dict[str, w.Button]):
 class Exports:
     """Buttons that write a result out, and offer the file for download."""
 
-    def __init__(self, panel: Panel, stem: Path, source: traitlets.HasTraits, trait: str) -> None:
+    def __init__(self, panel: Panel, stem: Path, result: Callable[[], Any]) -> None:
         self._stem = stem
+        self._result = result
         self._done = View()
         self.buttons = {
-            kind: panel.button(
-                label, functools.partial(self._write, source, trait, kind), primary=kind == "html"
-            )
+            kind: panel.button(label, functools.partial(self._write, kind), primary=kind == "html")
             for kind, (label, _) in _EXPORTS.items()
         }
         self.controls = row(*self.buttons.values(), self._done, middle=True).add_class("pl-apart")
-        # The link holds a copy of the file, which must not outlast the result that it tells of.
-        panel.follow(source, trait, self._done.show)
 
-    def _write(self, source: traitlets.HasTraits, trait: str, kind: str) -> None:
-        result = getattr(source, trait)
+    def forget(self) -> None:
+        """The link holds a copy of the file, which must not outlast the result that it tells of."""
+        self._done.show()
+
+    def _write(self, kind: str) -> None:
+        result = self._result()
         _, suffix = _EXPORTS[kind]
         path = self._stem.with_name(self._stem.name + suffix)
-        content = getattr(result, f"to_{kind}")(path).encode()
-        done = fragment([Text(f"Wrote {path.name}, in {path.parent.name or 'this folder'}.", "quiet")])
+        self._done.show(Text("Writing…", "quiet"))
+        try:
+            content = getattr(result, f"to_{kind}")(path).encode()
+        finally:
+            self._done.show()
+        self._done.show(Text(f"Wrote {path.name}, in {path.parent.name or 'this folder'}.", "quiet"))
         # The kernel may be on another machine, so the browser gets a copy too.
         if len(content) <= _LINKED_UP_TO:
             address = f"data:application/octet-stream;base64,{base64.b64encode(content).decode()}"
-            done = done.replace(
-                "</p>", f' <a download="{escape(path.name)}" href="{address}">Download</a></p>'
-            )
+            self._done.link("Download", download=path.name, href=address)
         # A run on another thread may have ended meanwhile.
-        if getattr(source, trait) is result:
-            self._done.value = done
+        if self._result() is not result:
+            self._done.show()
 
 
 def row(*children: w.Widget, middle: bool = False) -> w.HBox:
@@ -287,6 +343,19 @@ def captioned(caption: str, widget: w.Widget, flex: str = "1 1 160px") -> w.VBox
 
 def text_box(placeholder: str = "", **layout: str) -> w.Text:
     return w.Text(placeholder=placeholder, continuous_update=False, layout=layout)
+
+
+def check_box(label: str) -> w.Checkbox:
+    return w.Checkbox(description=label, indent=False, layout={"width": "auto"})
+
+
+def number_in(text: str) -> float | None:
+    """What a box says, as a number. None if it is empty."""
+    if not (bare := text.strip().lstrip("$").rstrip("% ")):
+        return None
+    if not bare.replace(".", "", 1).isdecimal():
+        raise PromptlabError(f'"{text}" is not a number. Write one such as 20 or 0.5.')
+    return int(bare) if bare.isdecimal() else float(bare)
 
 
 def visible(widget: w.Widget, shown: object) -> None:

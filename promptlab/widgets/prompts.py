@@ -9,17 +9,19 @@ import ipywidgets as w
 
 from promptlab import Experiment, PromptlabError
 from promptlab.cases.roles import ROLES, roles_text
-from promptlab.cases.tables import read_table
+from promptlab.cases.tables import find_column, read_table
 from promptlab.files import digest, write_atomically
 from promptlab.inputs.editing import set_prompt
 from promptlab.inputs.experiment import BASELINE
 from promptlab.report.page import Text, count
 from promptlab.widgets.parts import Field, Panel, View, captioned, row, text_box, visible
 from promptlab.widgets.state import Bench
+from promptlab.workflows.runs import keep_draft
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml", ".xlsx", ".parquet")
 _ROLES = ("input", "reference", "context")
 _AUTOMATIC = "(automatic)"
+_ALONE = "Paste the prompt that you use today. With none, the candidate is scored alone."
 
 
 def _is_experiment(path: Path) -> bool:
@@ -31,7 +33,9 @@ class PromptPanel(Panel):
         super().__init__()
         self._bench = bench
         self.baseline = Field(
-            self, w.Textarea(rows=8), lambda text: self._save(BASELINE, self.baseline, text)
+            self,
+            w.Textarea(rows=8, placeholder=_ALONE),
+            lambda text: self._save(BASELINE, self.baseline, text),
         )
         self.candidate = Field(
             self, w.Textarea(rows=8), lambda text: self._save(self._rival, self.candidate, text)
@@ -40,13 +44,14 @@ class PromptPanel(Panel):
         self.intent = Field(
             self, text_box("Shorter answers that stay kind."), lambda text: bench.edit(intent=text or None)
         )
-        self.cases = Field(self, w.Dropdown(), lambda name: bench.edit(cases=name, columns=None))
+        self.cases = Field(self, w.Dropdown(), self._use_cases)
         self.roles = {role: Field(self, w.Dropdown(), partial(self._pick_column, role)) for role in _ROLES}
         self.upload = w.FileUpload(
             description="Upload cases", accept=",".join(_TABLES), layout={"width": "auto"}
         )
         self.upload.observe(self.handler(self._uploaded), "value")
         self._rivals = captioned("Candidate to edit", self.rival.widget, "0 0 auto")
+        self.alone = self.button("Remove the baseline", self._remove_baseline)
         self._diff = View()
         self._about_cases = View()
         self.lay_out(
@@ -55,7 +60,7 @@ class PromptPanel(Panel):
                 captioned("Baseline prompt", self.baseline.widget, "1 1 300px"),
                 captioned("Candidate prompt", self.candidate.widget, "1 1 300px"),
             ),
-            row(captioned("What the change is meant to do", self.intent.widget)),
+            row(captioned("What the change is meant to do", self.intent.widget), self.alone),
             self._diff,
             row(
                 captioned("Cases", self.cases.widget),
@@ -67,7 +72,7 @@ class PromptPanel(Panel):
             ),
             self._about_cases,
         )
-        self.follow(bench, "readings", self._refresh)
+        self.watch(bench, self._refresh)
 
     @property
     def _rival(self) -> str:
@@ -77,6 +82,8 @@ class PromptPanel(Panel):
         experiment = self._bench.experiment
         self.rival.relist(list(experiment.contenders))
         visible(self._rivals, len(experiment.contenders) > 1)
+        visible(self.alone, experiment.baseline)
+        visible(self._diff, experiment.baseline and self._bench.rubric)
         self.intent.mirror(experiment.intent)
         self._list_cases(experiment)
         self._about_cases.show(*self._bench.trouble)
@@ -126,6 +133,17 @@ class PromptPanel(Panel):
                     self._diff.show(*replace(rubric.diff(self._rival), **texts).blocks(full=False))
         self._bench.reload_soon()
 
+    def _remove_baseline(self) -> None:
+        keep_draft(Experiment.load(self._bench.path), BASELINE)
+        self._bench.edit(baseline=None)
+
+    def _use_cases(self, name: str) -> None:
+        """The choices of columns stay, as far as this sheet has those columns."""
+        experiment = Experiment.load(self._bench.path)
+        table = read_table(experiment.folder / name)
+        kept = {role: c for role, c in experiment.columns.items() if not c or find_column(table, c)}
+        self._bench.edit(cases=name, columns=kept or None)
+
     def _pick_column(self, role: str, column: str) -> None:
         columns = {**self._bench.experiment.columns, role: column}
         self._bench.edit(
@@ -142,4 +160,4 @@ class PromptPanel(Panel):
         if path.exists() and path.read_bytes() != content:
             path = path.with_stem(f"{path.stem}-{digest(content.hex(), 6)}")
         write_atomically(path, content)
-        self._bench.edit(cases=path.name, columns=None)
+        self._use_cases(path.name)

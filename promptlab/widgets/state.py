@@ -1,18 +1,23 @@
 """What the panels share. The files are the truth; this only holds the last reading of them."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import traitlets
+from IPython.core.getipython import get_ipython
 
 from promptlab import Comparison, Experiment, PromptlabError, history, load_run
+from promptlab.files import digest
 from promptlab.inputs.editing import edit
-from promptlab.report.html import fragment
 from promptlab.report.page import Text
 from promptlab.run.rubric import Rubric
 from promptlab.widgets.parts import Panel, View
 from promptlab.workflows.runs import labelled
+from promptlab.workflows.scoring import Scoring
+
+P = TypeVar("P", bound=Panel)
 
 STALE = Text("Stale: the settings or your code have changed since this run. Run again.", "warning")
 _TYPING_PAUSE = 0.5
@@ -22,17 +27,18 @@ class Showing(traitlets.HasTraits):
     """A result on show. Exports go to files that start with ``stem``."""
 
     result = traitlets.Instance(Comparison, allow_none=True)
-    standing = traitlets.Unicode()
-    """What to say above a result that is absent or out of date, as HTML."""
+    scoring = traitlets.Instance(Scoring, allow_none=True)
+    """With no baseline, this takes the place of ``result``."""
 
     def __init__(self, stem: Path, result: Comparison | None = None) -> None:
         super().__init__(result=result)
         self.stem = stem
+        self.standing = View()
+        """What to say above a result that is absent or out of date."""
 
-    def standing_view(self) -> View:
-        view = View()
-        traitlets.dlink((self, "standing"), (view, "value"))
-        return view
+    @property
+    def latest(self) -> Comparison | Scoring | None:
+        return self.result or self.scoring
 
 
 class Bench(Showing):
@@ -40,6 +46,8 @@ class Bench(Showing):
 
     readings = traitlets.Int()
     """How often the files have been read. Panels that mirror them follow this."""
+    edition = traitlets.Unicode()
+    """It changes when the files or the result do. What was said of them before may no longer be true."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path.with_name(f"{path.stem}-report"))
@@ -53,6 +61,13 @@ class Bench(Showing):
         self._labels_seen: int | None = None
         self._timer: threading.Timer | None = None
 
+    def panel(self, kind: Callable[..., P], **options: Any) -> P:
+        key = (kind, *options.values())
+        with self.lock:
+            if key not in self.panels:
+                self.panels[key] = kind(self, **options)
+        return cast(P, self.panels[key])
+
     def edit(self, **changes: Any) -> None:
         with self.lock:
             try:
@@ -63,8 +78,9 @@ class Bench(Showing):
     def save_pending(self) -> None:
         """Before a paid run: it must use what the boxes show, such as a budget."""
         with self.lock:
-            for panel in self.panels.values():
+            for panel in list(self.panels.values()):
                 panel.save_pending()
+            self.reload()
 
     def reload_soon(self) -> None:
         """After a keystroke: reading thousands of cases again can wait for a pause."""
@@ -82,23 +98,40 @@ class Bench(Showing):
             try:
                 self.experiment = Experiment.load(self.path)
                 try:
-                    self.rubric = Rubric(self.experiment)
+                    self.rubric = self._read()
                 finally:
-                    result = self._latest(result)
+                    result = self._latest(result) if self.experiment.baseline else None
             except PromptlabError as error:
                 self.trouble = [Text(str(error), "warning")]
-            self.stale = result is not None and self.is_stale(result)
+            if self.experiment.baseline:
+                self.scoring = None
+            latest = result or self.scoring
+            self.stale = latest is not None and self.is_stale(latest)
             notes = list(self.trouble)
-            if result is None:
+            if latest is None:
                 notes.append(Text("There is no result yet. Press Run.", "quiet"))
             elif self.stale:
                 notes.append(STALE)
-            self.standing = fragment(notes) if notes else ""
+            self.standing.show(*notes)
+            stamps = [path.stat().st_mtime_ns for path in self.experiment.files if path.exists()]
+            self.edition = digest([stamps, latest and latest.about.time])
             self.result = result
             self.readings += 1
 
-    def is_stale(self, result: Comparison) -> bool:
-        return self.rubric is None or self.rubric.is_stale(result.about)
+    def _read(self) -> Rubric:
+        if isinstance(cases := self.experiment.cases_source, Path) and not cases.exists():
+            raise PromptlabError(f"There is no {cases.name} yet. Press “Upload cases”.")
+        return Rubric(self.experiment)
+
+    def is_stale(self, result: Comparison | Scoring) -> bool:
+        if self.rubric is None:
+            return True
+        if isinstance(result, Scoring):
+            # A scoring leaves out the dimensions that need two sides.
+            paired = [d.id for d in self.experiment.dimensions if d.grader == "pairwise"]
+            applied = [d for d in self.rubric.dimensions if d.id not in paired]
+            return self.rubric.setup.fingerprint(applied) != result.about.fingerprint
+        return self.rubric.is_stale(result.about)
 
     def _latest(self, shown: Comparison | None) -> Comparison | None:
         """A cell or the command line may have run it since, and another notebook may have added labels."""
@@ -114,3 +147,19 @@ class Bench(Showing):
             shown = labelled(shown, self.experiment)
         self._labels_seen = stamp
         return shown
+
+
+# A cell that is run again gets the same panels, so a run in progress keeps its Stop button.
+_benches: dict[Path, Bench] = {}
+
+
+def bench_for(path: Path) -> Bench:
+    if path.resolve() not in _benches:
+        _benches[path.resolve()] = Bench(path)
+    return _benches[path.resolve()]
+
+
+def unattended() -> bool:
+    """Whether nobody can press Run. papermill and ``jupyter execute`` tell the kernel that none can type."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    return kernel is not None and not kernel.get_parent().get("content", {}).get("allow_stdin", True)

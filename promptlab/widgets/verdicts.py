@@ -17,6 +17,7 @@ from promptlab.workflows.themes import next_step, saved_themes
 
 _OUTCOMES = {
     "Candidate lost or failed": "failures",
+    "Still failing": "failing",
     "Candidate won": "win",
     "Tie": "tie",
     "Orders disagreed": "flipped",
@@ -33,6 +34,7 @@ class TablePanel(Panel):
     def __init__(self, state: Showing) -> None:
         super().__init__()
         self._state = state
+        self._drawn: object = None
         self._table, self._slices = View(), View()
         self.rival = Field(self, w.Dropdown(), self._pick_rival)
         self.column = Field(self, w.Dropdown(), lambda _: self._slice())
@@ -41,7 +43,7 @@ class TablePanel(Panel):
         self.blame = BlamePanel(state) if isinstance(state, Bench) else w.VBox()
         self.more_cases = CasesPanel(state) if isinstance(state, Bench) else w.VBox()
         self.lay_out(
-            state.standing_view(),
+            state.standing,
             self._rivals,
             self._table,
             self.more_cases,
@@ -50,7 +52,7 @@ class TablePanel(Panel):
             self.message,
             self._slices,
         )
-        self.follow(state, "result", self._refresh)
+        self.follow(state, ["result", "scoring"], self._refresh)
 
     def _pick_rival(self, name: str) -> None:
         assert self._state.result
@@ -60,11 +62,22 @@ class TablePanel(Panel):
         result = self._state.result
         visible(self._rivals, result and len(result.by_candidate) > 1)
         visible(self._slicer, result and result.browser.columns)
-        if result:
+        figures = result and (
+            result.about.time,
+            result.candidate,
+            result.matched_labels.sample,
+            result.decision,
+        )
+        if result is None:
+            self._table.show(*(self._state.scoring.blocks(full=False) if self._state.scoring else []))
+            self._slices.show()
+        # A label from the list of failures changes no figure, and the plots take a second.
+        elif figures != self._drawn:
             self._table.show(*result.statistics(), *next_step(result))
             self.rival.mirror(result.candidate, list(result.by_candidate))
             self.column.relist([_NO_CHOICE, *result.browser.columns])
             self._slice()
+        self._drawn = figures
 
     def _slice(self) -> None:
         self._slices.show()
@@ -88,7 +101,7 @@ class BlamePanel(Panel):
         self.job = Job(self, [self.button("Run blame", lambda: self.job.start(self._run), primary=True)])
         self.adopt = row(self.button("Use the candidate without it", self._adopt))
         self.lay_out(self.offers, self._cost, self.job.controls, self.message, self._report, self.adopt)
-        self.follow(bench, "readings", self._refresh)
+        self.watch(bench, self._refresh)
         self.follow(bench, "result", self._refresh)
 
     def _refresh(self) -> None:
@@ -139,6 +152,8 @@ class BlamePanel(Panel):
 def _blamable(result: Comparison) -> list[str]:
     if any(result.about.prompts.get(side) is None for side in (result.baseline, result.candidate)):
         return []
+    if result.about.prompts[result.baseline] == result.about.prompts[result.candidate]:
+        return []  # Only the model differs, so there is no edit to undo.
     # Blame asks the judge, which cannot trace a loss that only people's labels show.
     return [name for name, f in result.findings.items() if f.final.verdict == f.raw.verdict == "WORSE"]
 
@@ -157,7 +172,7 @@ class FailurePanel(Panel):
         self.pager = Pager(self, self._draw)
         self.calls = Choices(self, _WINNERS, self._label)
         self._calls = row(self._question, *self.calls.values(), middle=True)
-        self.exports = Exports(self, state.stem, state, "result")
+        self.exports = Exports(self, state.stem, lambda: state.latest)
         filters = {
             "Dimension": self.dimension,
             "Outcome": self.outcome,
@@ -172,11 +187,10 @@ class FailurePanel(Panel):
                 self.pager.controls,
                 self._card,
                 self._calls,
-                self.exports.controls,
             ],
         )
-        self.lay_out(state.standing_view(), self._summary, self._browser)
-        self.follow(state, "result", self._refresh)
+        self.lay_out(state.standing, self._summary, self._browser, self.exports.controls)
+        self.follow(state, ["result", "scoring"], self._refresh)
         self.follow(state, "readings", self._list_themes)
 
     def _list_themes(self) -> None:
@@ -185,8 +199,14 @@ class FailurePanel(Panel):
 
     def _refresh(self) -> None:
         result = self._state.result
+        self.message.show()
+        self.exports.forget()
         visible(self._browser, result)
-        if result:
+        visible(self.exports.controls, self._state.latest)
+        if result is None:
+            alone = Text("The table shows the first failures, and the report has them all.", "quiet")
+            self._summary.show(*([alone] if self._state.scoring else []))
+        else:
             same_run = self._drawn is not None and self._drawn.about is result.about
             self._drawn = result
             self._summary.show(result.banner(), *result.remarks())

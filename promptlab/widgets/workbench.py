@@ -1,23 +1,23 @@
 """The six steps together, or one panel at a time."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Generic
 
 import ipywidgets as w
 
 from promptlab import Comparison, PromptlabError
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
+from promptlab.models.loop import Monitor
 from promptlab.widgets.dimensions import DimensionPanel
 from promptlab.widgets.graders import GraderPanel
 from promptlab.widgets.improving import ExplainPanel, ImprovePanel
+from promptlab.widgets.models import ModelPanel
 from promptlab.widgets.parts import Panel
 from promptlab.widgets.prompts import PromptPanel
 from promptlab.widgets.running import HistoryPanel, OneCasePanel, RunPanel
-from promptlab.widgets.state import Bench, Showing
+from promptlab.widgets.state import P, Showing, bench_for, unattended
 from promptlab.widgets.verdicts import FailurePanel, TablePanel
-
-P = TypeVar("P", bound=Panel)
+from promptlab.workflows.scoring import Scoring
 
 _STEPS: dict[str, type[Panel]] = {
     "1 Prompts": PromptPanel,
@@ -27,18 +27,40 @@ _STEPS: dict[str, type[Panel]] = {
     "5 Verdicts": TablePanel,
     "6 Failures": FailurePanel,
 }
-# A cell that is run again gets the same panels, so a run in progress keeps its Stop button.
-_benches: dict[Path, Bench] = {}
+
+
+class _Shown(Generic[P]):
+    """A panel as an attribute. Asking for it reads the files again."""
+
+    def __init__(self, kind: type[P]) -> None:
+        self._kind = kind
+
+    def __get__(self, workbench: "Workbench | None", owner: type) -> P:
+        if workbench is None:
+            raise AttributeError("A panel belongs to one workbench.")
+        return workbench._panel(self._kind)
 
 
 class Workbench:
     """Widgets for an experiment file. Each change is saved there at once, and no cell needs to read a widget.
 
-    Show it whole, or show ``prompts``, ``dimensions``, ``graders``, ``run``, ``table``, ``failures``,
-    ``one_case``, ``explain``, ``improve`` and ``history`` in cells of their own.
+    Show it whole, or each panel in a cell of its own. Run stops early from 200 cases, unless
+    ``stop_early`` says otherwise.
     """
 
-    def __init__(self, experiment: ExperimentLike, *, stop_early: bool = False) -> None:
+    prompts = _Shown(PromptPanel)
+    dimensions = _Shown(DimensionPanel)
+    graders = _Shown(GraderPanel)
+    models = _Shown(ModelPanel)
+    run = _Shown(RunPanel)
+    table = _Shown(TablePanel)
+    failures = _Shown(FailurePanel)
+    one_case = _Shown(OneCasePanel)
+    explain = _Shown(ExplainPanel)
+    improve = _Shown(ImprovePanel)
+    history = _Shown(HistoryPanel)
+
+    def __init__(self, experiment: ExperimentLike, *, stop_early: bool | None = None) -> None:
         given = as_experiment(experiment)
         if (path := given.path) is None:
             raise PromptlabError(
@@ -48,62 +70,23 @@ class Workbench:
             raise PromptlabError(
                 f"This experiment differs from {path.name}, which the workbench runs. Edit the file."
             )
-        if path.resolve() not in _benches:
-            _benches[path.resolve()] = Bench(path)
-        self._bench = _benches[path.resolve()]
+        self._bench = bench_for(path)
         self._stop_early = stop_early
+
+    def result(self) -> Comparison | Scoring | None:
+        """The latest result, at no cost. Where nobody can press Run, as under papermill, it runs first."""
+        panel = self.run
+        if unattended():
+            panel.run(Monitor())
+        return self._bench.latest
 
     def _panel(self, kind: type[P]) -> P:
         self._bench.reload()
         return self._built(kind)
 
-    def _built(self, kind: Callable[..., P]) -> P:
+    def _built(self, kind: type[P]) -> P:
         options = {"stop_early": self._stop_early} if kind is RunPanel else {}
-        key = (kind, *options.values())
-        with self._bench.lock:
-            if key not in self._bench.panels:
-                self._bench.panels[key] = kind(self._bench, **options)
-        return cast(P, self._bench.panels[key])
-
-    @property
-    def prompts(self) -> PromptPanel:
-        return self._panel(PromptPanel)
-
-    @property
-    def dimensions(self) -> DimensionPanel:
-        return self._panel(DimensionPanel)
-
-    @property
-    def graders(self) -> GraderPanel:
-        return self._panel(GraderPanel)
-
-    @property
-    def run(self) -> RunPanel:
-        return self._panel(RunPanel)
-
-    @property
-    def table(self) -> TablePanel:
-        return self._panel(TablePanel)
-
-    @property
-    def failures(self) -> FailurePanel:
-        return self._panel(FailurePanel)
-
-    @property
-    def one_case(self) -> OneCasePanel:
-        return self._panel(OneCasePanel)
-
-    @property
-    def history(self) -> HistoryPanel:
-        return self._panel(HistoryPanel)
-
-    @property
-    def explain(self) -> ExplainPanel:
-        return self._panel(ExplainPanel)
-
-    @property
-    def improve(self) -> ImprovePanel:
-        return self._panel(ImprovePanel)
+        return self._bench.panel(kind, **options)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         self._bench.reload()

@@ -1,0 +1,173 @@
+"""The models: the one that answers, each side's own, and the judge."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as w
+
+from promptlab import Experiment, PromptlabError
+from promptlab.inputs.entries import Entries, Keys
+from promptlab.inputs.experiment import BASELINE
+from promptlab.inputs.settings import Model
+from promptlab.models.budget import price
+from promptlab.report.page import Text
+from promptlab.widgets.parts import Field, Panel, View, captioned, number_in, row, text_box, visible
+from promptlab.widgets.state import Bench
+
+_MODEL, _JUDGE = ("model",), ("judge",)
+_NAMING = {
+    "model": ("Model that answers", "local, or provider/model"),
+    "judge": ("Judge", "the same, or another model"),
+    BASELINE: ("Baseline's model", "the same"),
+}
+_CANDIDATE = ("Candidate's model", "the same; or another; or several, with commas")
+_CONNECTION = {
+    "api_base": ("Address, if you host it", "http://127.0.0.1:8000/v1"),
+    "api_key_env": ("Variable that holds its key", "the usual one"),
+}
+_PRICES = {
+    "input_cost_per_token": ("$ per million in", ""),
+    "output_cost_per_token": ("$ per million out", ""),
+}
+_VERDICTS = {"A reason, then a choice": "reason", "The odds of one token": "probability"}
+
+Written = dict[str, Any]
+
+
+class _Row(w.VBox):  # type: ignore[misc]
+    """One place in the file that takes a model. Where it has several, each box lists their values."""
+
+    def __init__(self, panel: Panel, bench: Bench, keys: Keys) -> None:
+        self._bench, self._keys = bench, keys
+        self.fields, self._boxes = {}, {}
+        for key, (caption, hint) in {
+            "name": _NAMING.get(keys[0], _CANDIDATE),
+            **_CONNECTION,
+            **_PRICES,
+        }.items():
+            self.fields[key] = Field(panel, text_box(hint), functools.partial(self._set, key))
+            flex = "0 1 300px" if key == "name" else "0 1 110px" if key in _PRICES else "0 1 200px"
+            self._boxes[key] = captioned(caption, self.fields[key].widget, flex)
+        title = [Text(str(keys[1]), "quiet")] if keys[0] == "candidates" else []
+        super().__init__([View(*title), row(*self._boxes.values())])
+
+    def mirror(self, entries: Entries) -> None:
+        models = _listed(entries[self._keys])
+        hosted = [model for model in (Model(**written) for written in models) if not model.local]
+        priced = any(price(model, 0, 0) is None or model.written().keys() & _PRICES for model in hosted)
+        for key, field in self.fields.items():
+            values = [_shown(key, model.get(key)) for model in models]
+            field.mirror(values[0] if key != "name" and len(set(values)) == 1 else ", ".join(values))
+            visible(self._boxes[key], key == "name" or (priced if key in _PRICES else hosted))
+
+    def _set(self, key: str, text: str) -> None:
+        entries, values = Entries(self._bench.path), [value.strip() for value in text.split(",")]
+        models = _listed(entries[self._keys])
+        if key == "name":
+            models = self._named(list(filter(None, values)), models, entries)
+        elif len(values) not in (1, len(models)):
+            raise PromptlabError("give one value, or one for each model. Write decimals with a point.")
+        else:
+            values = values if len(values) > 1 else values * len(models)
+            models = [m | {key: _stored(key, value)} for m, value in zip(models, values, strict=True)]
+        if len(models) > 1 and self._keys[0] in _NAMING:
+            raise PromptlabError("name one model. Only a candidate can have several.")
+        models = [_routed({k: value for k, value in model.items() if value is not None}) for model in models]
+        wanted = models if len(models) > 1 else next(iter(models), None)
+        if self._keys[0] == BASELINE and entries[(BASELINE,)] is None:
+            # A swap of models starts from one prompt on both sides.
+            experiment = Experiment.load(self._bench.path)
+            entries.document[BASELINE] = {"text": experiment.draft(next(iter(experiment.contenders)))}
+        self._bench.edit(**entries.change(self._keys, wanted))
+
+    def _named(self, names: list[str], old: list[Written], entries: Entries) -> list[Written]:
+        """A model that stays keeps its settings. A new one starts from the one that it replaces."""
+        pattern = next(iter([*old, *_listed(entries[_MODEL])]), {"name": "local"})
+        if self._keys == _JUDGE and not old:
+            pattern = Experiment.load(self._bench.path).judge_model.written()
+        models = []
+        for name in names:
+            if same := [model for model in old if model["name"] == name]:
+                old.remove(same[0])
+            models.append(same[0] if same else _renamed(pattern, name))
+        return models
+
+
+class ModelPanel(Panel):
+    def __init__(self, bench: Bench) -> None:
+        super().__init__()
+        self._bench = bench
+        self.rows: dict[Keys, _Row] = {}
+        self._list = w.VBox()
+        self.verdict = Field(self, w.Dropdown(options=_VERDICTS), functools.partial(set_verdict, bench))
+        self._verdict = row(captioned("The judge gives", self.verdict.widget, "0 1 300px"))
+        self.lay_out(self._list, self._verdict)
+        self.watch(bench, self._refresh)
+
+    def _refresh(self) -> None:
+        experiment, entries = self._bench.experiment, Entries(self._bench.path)
+        prompted = [side for side in experiment.sources if experiment.draft(side) is not None]
+        if prompted and experiment.baseline is None:
+            prompted.insert(0, BASELINE)
+        sides = dict.fromkeys((*entries.sides[side], "model") for side in prompted)
+        places = [_MODEL, *sides, _JUDGE] if prompted else [_JUDGE]
+        self.rows = {keys: self.rows.get(keys) or _Row(self, self._bench, keys) for keys in places}
+        for line in self.rows.values():
+            line.mirror(entries)
+        self._list.children = list(self.rows.values())
+        self.verdict.mirror(experiment.judge_model.verdict or "reason")
+        visible(self._verdict, not experiment.judge_model.local)
+
+
+def set_verdict(bench: Bench, verdict: str) -> None:
+    bench.edit(judge=Experiment.load(bench.path).judge_model.written() | {"verdict": verdict})
+
+
+def _listed(written: Any) -> list[Written]:
+    models = written if isinstance(written, list) else [written]
+    return [model if isinstance(model, dict) else {"name": str(model)} for model in models if model]
+
+
+def _renamed(model: Written, name: str) -> Written:
+    # A short max_tokens that keeps the local model quick would cut off a hosted model's answers.
+    if Model(name=name).local != Model(**model).local:
+        return {"name": name}
+    dropped = [*_PRICES, "base_model"]
+    # One provider's key must never go to another.
+    if _provider(name) not in (None, _provider(model["name"])) and _provider(model["name"]):
+        dropped += [*_CONNECTION, "extra_headers"]
+    return {key: value for key, value in model.items() if key not in dropped} | {"name": name}
+
+
+def _routed(model: Written) -> Written:
+    """A server of one's own speaks OpenAI's protocol, unless the name says otherwise."""
+    if "api_base" in model and not _provider(model["name"]):
+        return model | {"name": f"openai/{model['name']}"}
+    return model
+
+
+def _provider(name: str) -> str | None:
+    prefix, slash, _ = name.partition("/")
+    return prefix if slash and prefix in _providers() else None
+
+
+@functools.cache
+def _providers() -> set[str]:
+    # litellm has a folder for each, and importing it to ask would take seconds.
+    spec = importlib.util.find_spec("litellm")
+    assert spec and spec.origin
+    return {"local", "ollama_chat", *(path.stem for path in Path(spec.origin).with_name("llms").iterdir())}
+
+
+def _shown(key: str, value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{float(value) * 1e6:.10g}" if key in _PRICES else str(value)
+
+
+def _stored(key: str, text: str) -> str | float | None:
+    if key in _PRICES and (amount := number_in(text)) is not None:
+        return float(f"{amount / 1e6:.10g}")
+    return text or None
