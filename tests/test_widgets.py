@@ -462,10 +462,11 @@ def test_a_swap_keeps_the_settings_and_no_edit_flattens_the_grid(server, write_e
     assert experiment.model_of("baseline").name == "openai/large"
 
 
-def test_an_address_and_key_do_not_follow_a_model_to_another_provider(server, write_experiment):
+@pytest.mark.parametrize("name", ["anthropic/hosted", "openai/hosted"])
+def test_an_address_and_key_do_not_follow_a_model_to_a_provider(server, write_experiment, name):
     path = write_experiment(**shop.keys(server, model=server.model("writer", api_key_env="MY_KEY")))
-    set_model(pl.Workbench(path), "candidate", name="anthropic/other")
-    assert pl.Experiment.load(path).model_of("candidate").written() == {"name": "anthropic/other"}
+    set_model(pl.Workbench(path), "candidate", name=name)
+    assert pl.Experiment.load(path).model_of("candidate").written() == {"name": name}
 
 
 def test_history_names_the_models_and_promoting_takes_the_candidates(server, write_experiment):

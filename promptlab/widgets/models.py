@@ -87,11 +87,11 @@ class _Row(w.VBox):  # type: ignore[misc]
         pattern = next(iter([*old, *_listed(entries[_MODEL])]), {"name": "local"})
         if self._keys == _JUDGE and not old:
             pattern = Experiment.load(self._bench.path).judge_model.written()
-        models = []
+        models, borrowed = [], not old
         for name in names:
             if same := [model for model in old if model["name"] == name]:
                 old.remove(same[0])
-            models.append(same[0] if same else _renamed(pattern, name))
+            models.append(same[0] if same else _renamed(pattern, name, borrowed=borrowed))
         return models
 
 
@@ -130,13 +130,13 @@ def _listed(written: Any) -> list[Written]:
     return [model if isinstance(model, dict) else {"name": str(model)} for model in models if model]
 
 
-def _renamed(model: Written, name: str) -> Written:
+def _renamed(model: Written, name: str, *, borrowed: bool) -> Written:
     # A short max_tokens that keeps the local model quick would cut off a hosted model's answers.
     if Model(name=name).local != Model(**model).local:
         return {"name": name}
     dropped = [*_PRICES, "base_model"]
-    # One provider's key must never go to another.
-    if _provider(name) not in (None, _provider(model["name"])) and _provider(model["name"]):
+    # A key must never go to another provider, and a server of one's own would answer to any name.
+    if _provider(name) and (borrowed or _provider(model["name"]) not in (None, _provider(name))):
         dropped += [*_CONNECTION, "extra_headers"]
     return {key: value for key, value in model.items() if key not in dropped} | {"name": name}
 

@@ -65,6 +65,7 @@ class RunPanel(Panel):
             "The judge mostly flips: go by its odds instead", lambda: set_verdict(bench, "probability")
         )
         self._prices = w.VBox([bench.panel(ModelPanel)])
+        visible(self._prices, False)
         self.plan, self._request, self._outcome = PlanView(), View(), View()
         self._requests = w.Accordion([self._request], titles=["What the judge is sent"])
         self.lay_out(
