@@ -1,6 +1,6 @@
 # The same model-written example, with a draft to iterate on.
 cases: cases.csv
-baseline: {file: prompts/v1.md}
+baseline: {file: prompts/start.md}
 candidate: {file: prompts/draft.md}
 intent: Shorter answers that stay correct and kind, in the support chat.
 model: {name: local, max_tokens: 96}
