@@ -688,3 +688,16 @@ def test_a_long_chinese_name_takes_no_more_of_a_plot_than_an_english_one():
         for a, b in (("baseline", "candidate"), ("candidate", "baseline"))
     ]
     assert f">{'回答是否礼貌' * 2}…<" in pl.analyze(rows).to_html()
+
+
+def test_logs_with_their_own_system_message_are_settled_by_a_control(server, write_experiment):
+    chat = [{"role": "system", "content": "Old."}, {"role": "user", "content": "Hi"}]
+    bench = pl.Workbench(write_experiment(**shop.keys(server, cases=[{"messages": chat}])))
+    assert "own system messages” to “drop”" in planned(bench.run)
+    bench.prompts.system.widget.value = "drop"
+    assert "new calls" in planned(bench.run)
+
+
+def test_the_first_notebook_cannot_change_the_fourths_baseline(example):
+    pl.Workbench(example).prompts.baseline.widget.value = "Mine."
+    assert pl.Experiment.load(example.with_name("iterate.yaml")).draft("baseline") != "Mine."

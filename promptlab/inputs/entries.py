@@ -47,9 +47,8 @@ class Entries:
         places, folder = self.sides, experiment.folder
         keys = places[side]
         entry = self[keys] or {}
-        files = {name: (folder / s.file).resolve() for name, s in experiment.sources.items() if s.file}
-        # A side that is read from git does not see the file as it is now.
-        files = {name: file for name, file in files.items() if not self[(*places[name], "git")]}
+        sources = experiment.sources.items()
+        files = {name: (folder / s.file).resolve() for name, s in sources if s.file and not s.git}
         # A file that another entry shares must not change under it.
         if side in files and all(places[name] == keys for name in files if files[name] == files[side]):
             write_atomically(files[side], text)

@@ -52,6 +52,10 @@ class PromptPanel(Panel):
         self.upload.observe(self.handler(self._uploaded), "value")
         self._rivals = captioned("Candidate to edit", self.rival.widget, "0 0 auto")
         self.alone = self.button("Remove the baseline", self._remove_baseline)
+        self.system = Field(
+            self, w.Dropdown(options=["", "drop", "keep"]), lambda v: bench.edit(case_system=v or None)
+        )
+        self._system = row(captioned("The cases' own system messages", self.system.widget, "0 1 240px"))
         self._diff = View()
         self._about_cases = View()
         self.lay_out(
@@ -71,12 +75,18 @@ class PromptPanel(Panel):
                 ),
             ),
             self._about_cases,
+            self._system,
         )
         self.watch(bench, self._refresh)
 
     @property
     def _rival(self) -> str:
         return str(self.rival.widget.value)
+
+    @property
+    def _chats(self) -> bool:
+        rubric = self._bench.rubric
+        return rubric is not None and any(isinstance(given, list) for given in rubric.setup.frame["input"])
 
     def _refresh(self) -> None:
         experiment = self._bench.experiment
@@ -86,11 +96,13 @@ class PromptPanel(Panel):
         visible(self._diff, experiment.baseline and self._bench.rubric)
         self.intent.mirror(experiment.intent)
         self._list_cases(experiment)
+        self.system.mirror(experiment.case_system or "")
+        visible(self._system, experiment.case_system or self._chats)
         self._about_cases.show(*self._bench.trouble)
         for side, field in ((BASELINE, self.baseline), (self._rival, self.candidate)):
             source = experiment.sources.get(side)
             prompt = experiment.draft(side)
-            field.widget.disabled = prompt is None
+            field.widget.disabled = prompt is None or bool(source and source.git)
             field.mirror(f"The answers come from the {source}." if prompt is None else prompt)
         if rubric := self._bench.rubric:
             roles = roles_text(rubric.setup.frame.provenance.roles)

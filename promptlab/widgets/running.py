@@ -201,8 +201,8 @@ class OneCasePanel(Panel):
             )
             if listed == self._listed:
                 return
-            self._listed = listed
             cases = choose_part(rubric.setup, confirm=False).cases[:_CASES_LISTED]
+            self._listed = listed
             ids = [case.id for case in cases]
             chosen = self.case.widget.value
             self.case.mirror(

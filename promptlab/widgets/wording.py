@@ -14,6 +14,7 @@ _CONTROLS = {
     r'`columns: \{(input|reference|context): ""\}`': r"“(none)” under “\1 column”",
     r"`columns: \{(input|reference|context): (?:NAME|\.\.\.)\}`": r"“\1 column”",
     r"`columns: \{(input|reference|context): ([^}]+)\}`": r"“\2” under “\1 column”",
+    r"`case_system: (\w+)`": r"“The cases' own system messages” to “\1”",
     r"`grader: (\w+)`": r"the “\1” button",
     r"Add a `rule`": "Press “rule”",
     r"List `dimensions`": "Tick or untick dimensions",
