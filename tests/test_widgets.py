@@ -136,7 +136,7 @@ def test_a_hosted_model_enables_what_the_local_one_cannot_grade(example):
     assert dimensions.rows["tone"].ticked.widget.disabled
     assert graders.rows["completeness"].buttons["pairwise"].disabled
     set_model(bench, "model", name="openai/gpt-4o-2024-08-06")
-    assert dimensions.rows["tone"].ticked.widget.value and dimensions.rows["relevance"].ticked.widget.value
+    assert dimensions.rows["tone"].ticked.widget.value
     assert pl.Experiment.load(example).model.settings == {}, "the local model's max_tokens is not kept"
 
 

@@ -41,7 +41,7 @@ _EXAMPLES = {
     "tolerance": "0.01",
     "tool_calls": "{{calls}}",
 }
-_STRUCTURED = {"contains": "[", "not_contains": "[", "json_schema": "{", "tool_calls": "["}
+_STRUCTURED = {"contains": "[", "not_contains": "[", "json_schema": "{"}
 _HINT = "Keys stay in the environment. ★ marks the recommended grader."
 _PASS_OR_FAIL = ("rule", "judge")
 _CHOICES = [grader for grader in GRADERS if grader != "measure"]
@@ -175,6 +175,6 @@ class GraderPanel(Panel):
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str) and value[0][:1] != "[":
+    if isinstance(value, list) and len(value) == 1 and not value[0].startswith("["):
         value = value[0]
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

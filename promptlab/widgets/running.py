@@ -16,7 +16,7 @@ from promptlab.models.senders import import_litellm
 from promptlab.redaction import redact
 from promptlab.report.page import Block, Diff, Heading, Table, Text
 from promptlab.run.rubric import Rubric
-from promptlab.stats.verdicts import MOSTLY_FLIPPING
+from promptlab.stats.verdicts import STOP_REASONS
 from promptlab.suggest.diff import word_diff
 from promptlab.widgets.dimensions import store
 from promptlab.widgets.models import ModelPanel, set_verdict
@@ -111,11 +111,9 @@ class RunPanel(Panel):
             self._outcome.show(result.banner(), *part, *result.spent())
         else:
             self._outcome.show(*(bench.scoring.blocks(full=False)[:1] if bench.scoring else []))
-        findings = list(result.findings.values()) if result else []
-        stopped = result is not None and (result.run.scores["sampling"] == "stopped").any()
+        stopped = result is not None and result.run.scores["sampling"].isin(STOP_REASONS).any()
         visible(self.finish, stopped and not any(self._options.values()))
-        flips = any(finding.tally.flip_rate > MOSTLY_FLIPPING for finding in findings)
-        visible(self.by_odds, flips and bench.experiment.judge_model.verdict != "probability")
+        visible(self.by_odds, result and result.audit.offers_probability)
 
     @property
     def _confirmed(self) -> bool:

@@ -15,6 +15,7 @@ _CONTROLS = {
     r"`columns: \{(input|reference|context): (?:NAME|\.\.\.)\}`": r"“\1 column”",
     r"`columns: \{(input|reference|context): ([^}]+)\}`": r"“\2” under “\1 column”",
     r"`case_system: (\w+)`": r"“The cases' own system messages” to “\1”",
+    r"Set the judge's `verdict: probability`": "Under “The judge gives”, choose the odds",
     r"`grader: (\w+)`": r"the “\1” button",
     r"Add a `rule`": "Press “rule”",
     r"List `dimensions`": "Tick or untick dimensions",
