@@ -587,6 +587,14 @@ def test_measures_floors_and_every_condition_are_offered(path):
     assert (saved(path)["tone"].min_pass_rate, saved(path)["latency"].measure) == (0.9, "latency")
 
 
+def test_one_gold_condition_replaces_another(path):
+    line = pl.Workbench(path).graders.rows["tone"]
+    line.buttons["rule"].click()
+    for key, text in (("label", "{{reference}}"), ("number", "{{reference}}"), ("tolerance", "0.01")):
+        line.condition.widget.value, line.setting.widget.value = key, text
+    assert saved(path)["tone"].rule.written() == {"number": "{{reference}}", "tolerance": 0.01}
+
+
 def test_still_failing_lists_what_both_sides_fail(server, write_experiment):
     server.script = shop.script
     path = write_experiment(**shop.keys(server, 10, dimensions=[{"id": "r", "rule": {"contains": "absent"}}]))

@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as w
 
 from promptlab import Dimension, PromptlabError
-from promptlab.inputs.dimensions import Rule
+from promptlab.inputs.dimensions import GOLD, Rule
 from promptlab.report.page import Facts, Text
 from promptlab.run.rubric import GRADERS, Rubric
 from promptlab.suggest.dimensions import recommended_grader, word_limit_text
@@ -142,7 +142,11 @@ class _Row(w.VBox):  # type: ignore[misc]
             value = json.loads(text) if text[:1] == _STRUCTURED.get(key) else text or None
         except ValueError as error:
             raise PromptlabError(f"this is not valid JSON ({error}). Correct it.") from None
-        rule = Rule.parse(self._rule | {key: value}, "Rule")
+        # A rule has one gold answer and cannot be empty, so a new one has to replace the old.
+        replaced = (
+            dict.fromkeys([*GOLD, "tolerance"]) if value and key in GOLD and key not in self._rule else {}
+        )
+        rule = Rule.parse(self._rule | replaced | {key: value}, "Rule")
         # A description that only restates the limit must not contradict the new one.
         description = self._dimension.description
         if rule.max_words and description == word_limit_text(self._rule.get("max_words")):

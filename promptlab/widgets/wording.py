@@ -16,6 +16,7 @@ _CONTROLS = {
     r"`columns: \{(input|reference|context): ([^}]+)\}`": r"“\2” under “\1 column”",
     r"`case_system: (\w+)`": r"“The cases' own system messages” to “\1”",
     r"Set the judge's `verdict: probability`": "Under “The judge gives”, choose the odds",
+    r"`verdict: reason`": "verdict to “A reason, then a choice”",
     r"`grader: (\w+)`": r"the “\1” button",
     r"Add a `rule`": "Press “rule”",
     r"List `dimensions`": "Tick or untick dimensions",
