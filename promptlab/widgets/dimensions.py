@@ -57,8 +57,10 @@ class _Row(w.VBox):  # type: ignore[misc]
         self.name.widget.disabled = not chosen
         self.description.widget.disabled = not chosen
         why = [Text(dimension.why or "Your own.", "quiet")]
-        if obstacle:
+        if obstacle and (chosen or dimension.measure):
             why.append(Text(f"It cannot be graded: {obstacle}", "warning" if chosen else "quiet"))
+        elif obstacle:
+            why.append(Text("It needs another judge: see step 3.", "quiet"))
         self.why.show(*why)
 
 

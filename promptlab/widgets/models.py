@@ -22,7 +22,7 @@ _NAMING = {
     "judge": ("Judge", "the same, or another model"),
     BASELINE: ("Baseline's model", "the same"),
 }
-_CANDIDATE = ("Candidate's model", "the same; or another; or several, with commas")
+_CANDIDATE = ("Candidate's model", "the same; or others, with commas")
 _CONNECTION = {
     "api_base": ("Address, if you host it", "http://127.0.0.1:8000/v1"),
     "api_key_env": ("Variable that holds its key", "the usual one"),
@@ -48,7 +48,7 @@ class _Row(w.VBox):  # type: ignore[misc]
             **_PRICES,
         }.items():
             self.fields[key] = Field(panel, text_box(hint), functools.partial(self._set, key))
-            flex = "0 1 300px" if key == "name" else "0 1 110px" if key in _PRICES else "0 1 200px"
+            flex = "0 1 280px" if key == "name" else "0 1 125px" if key in _PRICES else "0 1 200px"
             self._boxes[key] = captioned(caption, self.fields[key].widget, flex)
         title = [Text(str(keys[1]), "quiet")] if keys[0] == "candidates" else []
         super().__init__([View(*title), row(*self._boxes.values())])

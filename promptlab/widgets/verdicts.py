@@ -241,7 +241,7 @@ class FailurePanel(Panel):
         self.pager.fit(len(self._ids), "No case matches.")
         shown = self._rows[self._rows["id"].isin(self._ids[self.pager.position : self.pager.position + 1])]
         self._card.show(Cards(self._drawn.browser.cards(shown)))
-        judged = shown[shown["outcome"] != "missing"]
+        judged = shown[(shown["outcome"] != "missing") & ~shown["dimension"].isin(self._drawn.measures)]
         visible(self._calls, len(judged) and isinstance(self._state, Bench))
         if len(judged):
             self._asked = judged.iloc[0]
