@@ -474,6 +474,7 @@ def test_history_names_the_models_and_promoting_takes_the_candidates(server, wri
     sides = {side: {"text": "Help.", "model": server.model(side)} for side in ("baseline", "candidate")}
     path = write_experiment(**shop.keys(server, 10, dimensions=[{"id": "w", "measure": "words"}], **sides))
     bench = pl.Workbench(path)
+    assert "the same answers" not in shown(bench.prompts)
     bench.prompts.candidate.widget.value = "Help now."
     run(bench)
     assert "openai/baseline → openai/candidate" in shown(bench.history)

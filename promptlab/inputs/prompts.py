@@ -232,6 +232,9 @@ def shared_lines(one: str | None, other: str | None) -> str:
 _SINGLE_BRACES = re.compile(r"(?<!\{)\{([^{}\n]{1,100})\}(?!\})")
 
 
+SAME_PROMPTS = "The prompts are the same, so both sides get the same answers."
+
+
 def prompt_warnings(sides: Mapping[str, str | None], cases: Frame) -> Iterator[str]:
     """``sides`` has each side's prompt, or None where its answers come from elsewhere."""
     prompts, roles = {name: text for name, text in sides.items() if text is not None}, cases.provenance.roles
@@ -248,4 +251,4 @@ def prompt_warnings(sides: Mapping[str, str | None], cases: Frame) -> Iterator[s
         if settings := read_form(text).settings:
             yield f"The {side} prompt's file sets {listing(settings)}. Only the experiment's `model` applies."
     if len(prompts) == len(sides) > 1 and len(set(prompts.values())) == 1:
-        yield "The prompts are the same, so both sides get the same answers."
+        yield SAME_PROMPTS

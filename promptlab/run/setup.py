@@ -20,7 +20,15 @@ from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import BASELINE, ExperimentLike, as_experiment
 from promptlab.inputs.forms import check_file, read_form
 from promptlab.inputs.functions import Binding, Importer
-from promptlab.inputs.prompts import Case, Template, case_list, in_units, placeholders, prompt_warnings
+from promptlab.inputs.prompts import (
+    SAME_PROMPTS,
+    Case,
+    Template,
+    case_list,
+    in_units,
+    placeholders,
+    prompt_warnings,
+)
 from promptlab.inputs.settings import Model
 from promptlab.local.judge import judge_for
 from promptlab.local.sender import LocalSender
@@ -193,6 +201,8 @@ class Setup:
     @property
     def notes(self) -> list[str]:
         notes = list(prompt_warnings(self.prompts, self.frame))
+        if len(set(map(digest, self.settings.values()))) > 1:
+            notes = [note for note in notes if note != SAME_PROMPTS]
         if self._sends_context:
             notes.append("No prompt places {{context}}, so the context is sent before each question.")
         elif self._without_context == [BASELINE]:
