@@ -136,6 +136,9 @@ def test_iteration_edit_run_history_and_blame(open_notebook, server, write_exper
     prompts, one_case, run, table, history = (
         notebook.output(f"bench.{name}") for name in ("prompts", "one_case", "run", "table", "history")
     )
+    assert server.calls == [], "Run All spends nothing"
+    press(run, "Run")
+    expect(run).to_contain_text("This run:")
     candidate = prompts.locator("textarea").last
     candidate.press("Control+End")
     candidate.press_sequentially("Be curt.")
