@@ -119,8 +119,8 @@ class Bench(Showing):
             self.readings += 1
 
     def _read(self) -> Rubric:
-        if isinstance(cases := self.experiment.cases_source, Path) and not cases.exists():
-            raise PromptlabError(f"There is no {cases.name} yet. Press “Upload cases”.")
+        if not self.experiment.has_cases:
+            raise PromptlabError("There are no cases yet. Press “Upload cases”, or “Write more cases”.")
         return Rubric(self.experiment)
 
     def is_stale(self, result: Comparison | Scoring) -> bool:
