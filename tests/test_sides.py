@@ -136,6 +136,17 @@ def test_a_server_that_takes_one_call_at_a_time_favours_neither_side(server, wri
     assert 10 <= list(firsts.values()).count("Old") <= 30
 
 
+def test_a_cached_answer_is_not_timed_against_a_fresh_one(server, write_experiment):
+    server.script = lambda call: "good"
+    keys = {
+        "baseline": {"text": "Old"},
+        "model": server.model("m"),
+        "dimensions": [{"id": "t", "measure": "latency"}],
+    }
+    runs = [compare(write_experiment(5, candidate={"text": text}, **keys)) for text in ("A", "B", "B")]
+    assert [run.about.spend["calls"] for run in runs] == [10, 10, 0]
+
+
 def test_a_function_has_its_usage_counted_or_an_unknown_cost(tmp_path, monkeypatch):
     def whole(question):
         return json.loads(completion("good", "gpt-4o-mini").text)
@@ -181,6 +192,8 @@ def test_one_prompt_is_scored_against_its_floor(write_experiment, run_cli, limit
     assert good["ci95"] == pytest.approx([0.66, 0.90], abs=0.01)
     assert [failure["id"] for failure in printed["failures"]] == list("01234567")
     assert "Not applied" in printed["notes"][0]
+    assert pl.load_run(path).to_dict() == pl.score(path, progress=False).to_dict() == printed
+    assert (len(pl.history(path)), "good 80%" in repr(pl.history(path))) == (1, True)
 
 
 def test_a_judge_scores_one_answer_against_its_reference(server, write_experiment):

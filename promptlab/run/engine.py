@@ -69,8 +69,8 @@ class Engine:
     def __init__(self, cases: Sequence[Case], tasks: Sequence[Task], repeats: Iterable[int] = (0,)) -> None:
         self.cases, self.tasks, self.repeats = cases, tasks, list(repeats)
         self.variants = _variants(tasks)
-        timed = any(task.grader.dimension.measure == "latency" for task in tasks)
-        self._fresh_for = TIMED_TOGETHER if timed else FRESH_FOR
+        self._timed = any(task.grader.dimension.measure == "latency" for task in tasks)
+        self._fresh_for = TIMED_TOGETHER if self._timed else FRESH_FOR
         self.outputs: dict[tuple[str, str, int], Output] = {}
 
     @property
@@ -150,8 +150,13 @@ class Engine:
         # What the user's function answers is as new as can be.
         times = [output.time for output in outputs if output.time is not None]
         times += [started for output in outputs if output.time is None and output.latency is not None]
+        stale = [False] * len(outputs)
         if times and max(times) - min(times) > self._fresh_for:
             stale = [o.time is not None and started - o.time > self._fresh_for for o in outputs]
+        # A cached answer was timed under another load than the fresh one beside it.
+        if self._timed and (any(stale) or not all(output.cached for output in outputs if not output.error)):
+            stale = [output.cached for output in outputs]
+        if any(stale):
             again = zip(wanted, stale, strict=True)
             await together(*(self._output(session, case, *which, refresh=old) for which, old in again))
         return [

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import pandas as pd
 
 from promptlab.cases.cells import Frame
 from promptlab.errors import PromptlabError
-from promptlab.files import state_folder
+from promptlab.files import digest, state_folder
 from promptlab.inputs.experiment import BASELINE, CANDIDATE, Experiment, ExperimentLike, as_experiment
 from promptlab.models.budget import Spend
 from promptlab.report.page import Badge, Block, Table, Text, count, percent
@@ -46,6 +47,9 @@ class Attempt:
         if self.kind == "gate":
             figures = {"mean": self.result["mean"], "KS": self.result["ks"]}
             return ", ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
+        if self.kind == "scoring":
+            rates = {name: e.get("pass_rate") for name, e in self.result["by_dimension"].items()}
+            return "; ".join(f"{name} {percent(rate)}" for name, rate in rates.items() if rate is not None)
         return "; ".join(
             f"{name} {'–' if e['preference'] is None else percent(e['preference'])} {e['verdict'].lower()}"
             for name, e in self.result["by_dimension"].items()
@@ -141,6 +145,31 @@ def _attempt(path: Path, number: int) -> Attempt:
         raise ValueError("it is from a newer release")
     kind, about = header["format"].removeprefix("promptlab-"), RunInfo.read(header["about"])
     return Attempt(number, path, kind, about, header["result"], header.get("content", ""))
+
+
+def save_attempt(experiment: Experiment, saved: store.Saved) -> Path | None:
+    """Add a run to the history. If that fails, the run says so in a note, and its result is not lost."""
+    run, attempts = saved.run, history(experiment).attempts
+    assert run.outputs is not None
+    found = [
+        run.scores["value"].tolist(),
+        run.outputs["text"].tolist(),
+        saved.settings,
+        saved.result["decision"],
+    ]
+    content = digest([run.about.fingerprint, run.about.code, run.about.part, saved.content, *found])
+    # Running a notebook again is no new attempt, but every look at the held-back cases counts.
+    free = not run.about.spend["calls"] and run.about.part != "held-back"
+    repeated = attempts[-1].path if attempts and attempts[-1].content == content and free else None
+    if repeated:
+        with suppress(PromptlabError):
+            store.read(repeated)
+            return repeated
+    try:
+        return store.write(replace(saved, content=content), repeated or run_path(experiment, run.about))
+    except PromptlabError as error:
+        run.about.notes.append(f"This run is not saved. {error}")
+        return None
 
 
 def run_path(experiment: Experiment, about: RunInfo) -> Path:

@@ -70,7 +70,7 @@ class Rubric:
         return tuple(
             f"{'model' if key == 'name' else key}: {old.get(key, 'unset')} → {new.get(key, 'unset')}"
             for key in old | new
-            if old.get(key) != new.get(key)
+            if old.get(key) != new.get(key) and not key.endswith("_cost_per_token")
         )
 
     def obstacle(self, dimension: Dimension) -> str | None:
@@ -176,9 +176,15 @@ class Rubric:
         # A function that was passed as an object cannot be found again by its name.
         return [d for d in last if not (d.rule and d.rule.function and ":" not in d.rule.function)]
 
-    def is_stale(self, about: RunInfo) -> bool:
+    @property
+    def alone(self) -> list[Dimension]:
+        """Those that can grade one answer: all but those that the user called pairwise."""
+        paired = [d.id for d in self._experiment.dimensions if d.grader == "pairwise"]
+        return [dimension for dimension in self.dimensions if dimension.id not in paired]
+
+    def is_stale(self, about: RunInfo, *, alone: bool = False) -> bool:
         """Whether the settings, the cases or the user's code have changed since that run."""
-        if self.setup.fingerprint(self.dimensions) != about.fingerprint:
+        if self.setup.fingerprint(self.alone if alone else self.dimensions) != about.fingerprint:
             return True
         return code_changed(self._experiment.folder, about.code)
 

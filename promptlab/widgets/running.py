@@ -15,6 +15,7 @@ from promptlab.models.loop import Monitor
 from promptlab.models.senders import import_litellm
 from promptlab.redaction import redact
 from promptlab.report.page import Block, Diff, Heading, Table, Text
+from promptlab.run.held_back import choose_part
 from promptlab.run.rubric import Rubric
 from promptlab.stats.verdicts import STOP_REASONS
 from promptlab.suggest.diff import word_diff
@@ -34,7 +35,7 @@ from promptlab.widgets.parts import (
     visible,
 )
 from promptlab.widgets.state import STALE, Bench
-from promptlab.workflows.comparing import choose_part, try_case
+from promptlab.workflows.comparing import try_case
 from promptlab.workflows.runs import drafts, replace_candidate
 
 STOP_EARLY_FROM = 200

@@ -101,10 +101,9 @@ class Bench(Showing):
                     self.rubric = self._read()
                 finally:
                     result = self._latest(result) if self.experiment.baseline else None
+                    self.scoring = None if self.experiment.baseline else self._latest_scoring()
             except PromptlabError as error:
                 self.trouble = [Text(str(error), "warning")]
-            if self.experiment.baseline:
-                self.scoring = None
             latest = result or self.scoring
             self.stale = latest is not None and self.is_stale(latest)
             notes = list(self.trouble)
@@ -126,12 +125,15 @@ class Bench(Showing):
     def is_stale(self, result: Comparison | Scoring) -> bool:
         if self.rubric is None:
             return True
-        if isinstance(result, Scoring):
-            # A scoring leaves out the dimensions that need two sides.
-            paired = [d.id for d in self.experiment.dimensions if d.grader == "pairwise"]
-            applied = [d for d in self.rubric.dimensions if d.id not in paired]
-            return self.rubric.setup.fingerprint(applied) != result.about.fingerprint
-        return self.rubric.is_stale(result.about)
+        return self.rubric.is_stale(result.about, alone=isinstance(result, Scoring))
+
+    def _latest_scoring(self) -> Scoring | None:
+        saved = [attempt for attempt in history(self.experiment) if attempt.kind == "scoring"]
+        if not saved or (self.scoring and self.scoring.about.time >= saved[-1].about.time):
+            return self.scoring
+        found = load_run(saved[-1].path)
+        assert isinstance(found, Scoring)
+        return found
 
     def _latest(self, shown: Comparison | None) -> Comparison | None:
         """A cell or the command line may have run it since, and another notebook may have added labels."""

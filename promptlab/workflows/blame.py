@@ -14,6 +14,7 @@ from promptlab.models.loop import Monitor
 from promptlab.report.page import Badge, Banner, Block, Plots, Quote, Table, Text, count, percent, span
 from promptlab.report.result import drawing, number
 from promptlab.run.engine import Engine, Task
+from promptlab.run.held_back import choose_part
 from promptlab.run.plan import Plan, dry_run
 from promptlab.run.result import Result
 from promptlab.run.rubric import Rubric
@@ -21,7 +22,6 @@ from promptlab.stats.intervals import ALPHA
 from promptlab.stats.outcomes import case_outcomes
 from promptlab.stats.verdicts import Preference, find, too_many_missing
 from promptlab.suggest.diff import Edit
-from promptlab.workflows.comparing import choose_part
 from promptlab.workflows.pair import summary_row
 
 RACE_FROM = 100

@@ -14,18 +14,17 @@ from promptlab.inputs.prompts import Case
 from promptlab.inputs.settings import HOSTED_JUDGE
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
-from promptlab.report.page import Block, Card, Cards, count
+from promptlab.report.page import Block, Card, Cards
 from promptlab.report.result import Presentable
-from promptlab.run import store
 from promptlab.run.engine import Engine, Task
-from promptlab.run.history import history, run_path
+from promptlab.run.held_back import choose_part
+from promptlab.run.history import save_attempt
 from promptlab.run.plan import Plan, dry_run
 from promptlab.run.reasons import Reading, add_reasons
 from promptlab.run.record import outputs_frame
 from promptlab.run.rubric import Dimensions, Rubric
 from promptlab.run.setup import Setup
 from promptlab.stats.intervals import detectable_preference
-from promptlab.stats.sampling import uniform_hash
 from promptlab.suggest.changes import PromptDiff
 from promptlab.suggest.dimensions import MOST, ranked_dimensions, tailored, with_grader
 from promptlab.workflows.browsing import sides_of
@@ -33,8 +32,6 @@ from promptlab.workflows.comparison import REQUIREMENTS, Comparison, Requirement
 from promptlab.workflows.labelling import read_labels
 from promptlab.workflows.labels import check_labels
 from promptlab.workflows.runs import labelled
-
-FEWEST_IN_A_PART = 15
 
 
 def diff_prompts(baseline: ExperimentLike, candidate: str | None = None, intent: str = "") -> PromptDiff:
@@ -160,79 +157,11 @@ def _engine(rubric: Rubric, cases: Sequence[Case]) -> Engine:
 
 
 def _saved(result: Comparison, experiment: Experiment) -> Comparison:
-    assert result.outputs is not None
-    about, attempts = result.about, history(experiment).attempts
-    labels = sorted(result.matched_labels.sample.items())
-    found = [result.run.scores["value"].tolist(), result.outputs["text"].tolist()]
-    content = digest(
-        [about.fingerprint, about.code, about.part, *found, labels, result.candidate, result.decision]
-    )
-    # Running a notebook again is no new attempt, but every look at the held-back cases counts.
-    if (
-        attempts
-        and attempts[-1].content == content
-        and not about.spend["calls"]
-        and about.part != "held-back"
-    ):
-        path = attempts[-1].path
-    else:
-        try:
-            path = store.write(result.to_saved(content), run_path(experiment, about))
-        except PromptlabError as error:
-            about.notes.append(f"This run is not saved. {error}")
-            return result
+    labels = digest(sorted(result.matched_labels.sample.items()))
+    path = save_attempt(experiment, result.to_saved(labels))
     # In place, since a copy would work out every verdict again.
     object.__setattr__(result, "path", path)
     return result
-
-
-@dataclass(frozen=True)
-class Part:
-    """The cases that a run uses. ``uses`` counts the runs that saw the held-back ones, this one included."""
-
-    name: str
-    cases: list[Case]
-    uses: int
-    notes: list[str]
-    unconfirmed: bool = False
-
-    def about(self) -> dict[str, Any]:
-        return {
-            "part": self.name,
-            "held_back_uses": self.uses,
-            "notes": self.notes,
-            "unconfirmed": self.unconfirmed,
-        }
-
-
-def choose_part(setup: Setup, *, confirm: bool) -> Part:
-    """Cases are held back from iteration, to confirm the chosen prompt on ones that it was not fitted to."""
-    experiment, cases = setup.experiment, setup.cases
-    if not experiment.held_back:
-        if confirm:
-            raise PromptlabError(
-                f"{experiment.name} holds no cases back. Add `held_back: true`, iterate, and then confirm."
-            )
-        return Part("all", cases, 0, [])
-    held = [case for case in cases if uniform_hash(case.unit, "held back") < experiment.held_back]
-    rest = [case for case in cases if uniform_hash(case.unit, "held back") >= experiment.held_back]
-    if min(len(held), len(rest)) < FEWEST_IN_A_PART:
-        note = (
-            f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back, since each part needs "
-            f"{FEWEST_IN_A_PART}. Add cases, or remove `held_back`."
-        )
-        return Part("all", cases, 0, [note], unconfirmed=True)
-    # A run on all the cases saw the held-back ones too.
-    uses = sum(a.kind == "comparison" and a.about.part != "iteration" for a in history(experiment))
-    if confirm:
-        wear = " Each use makes them less of a fresh test." if uses else ""
-        note = f"These are the {len(held):,} held-back cases, now used {count(uses + 1, 'time')}.{wear}"
-        return Part("held-back", held, uses + 1, [note])
-    note = (
-        f"Unconfirmed: these are the {len(rest):,} iteration cases. Confirm the prompt that you choose "
-        f"on the {len(held):,} held back, so far used {count(uses, 'time')}."
-    )
-    return Part("iteration", rest, uses, [note], unconfirmed=True)
 
 
 @dataclass(frozen=True, repr=False)

@@ -21,12 +21,12 @@ from promptlab.models.session import Session
 from promptlab.redaction import redact_data
 from promptlab.report.page import Block, Text, count
 from promptlab.run.engine import Engine, Task
+from promptlab.run.held_back import FEWEST_IN_A_PART, choose_part
 from promptlab.run.plan import Plan, dry_run
 from promptlab.run.result import Result
 from promptlab.run.rubric import Rubric
 from promptlab.stats.intervals import ALPHA, N_RESAMPLES, Counts, bootstrap_interval, rate_interval
 from promptlab.stats.verdicts import too_many_missing
-from promptlab.workflows.comparing import FEWEST_IN_A_PART, choose_part
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.evidence import Tagger, evidence, failing, propose_themes, sampled, shows
 from promptlab.workflows.themes import Theme, theme_blocks, themes_path

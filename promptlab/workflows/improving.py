@@ -12,10 +12,11 @@ from promptlab.models.loop import Monitor, watching
 from promptlab.redaction import disguise
 from promptlab.report.page import Badge, Banner, Block, Diff, Heading, Table, Text, count
 from promptlab.report.result import Presentable
+from promptlab.run.held_back import FEWEST_IN_A_PART, choose_part
 from promptlab.run.plan import Plan
 from promptlab.run.rubric import Rubric
 from promptlab.suggest.diff import line_diff, word_diff
-from promptlab.workflows.comparing import FEWEST_IN_A_PART, choose_part, compare
+from promptlab.workflows.comparing import compare
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.evidence import sampled
 from promptlab.workflows.searching import EDITS, PATIENCE, ROUNDS, Edit, Search

@@ -15,12 +15,17 @@ from promptlab.run.setup import Setup
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.labelling import with_labels
 from promptlab.workflows.regression import RegressionRun
+from promptlab.workflows.scoring import Scoring
+
+_VIEWS: dict[str, type[Comparison | RegressionRun | Scoring]] = {"gate": RegressionRun, "scoring": Scoring}
 
 
-def load_run(source: ExperimentLike, attempt: int = -1, *, kind: str = "") -> Comparison | RegressionRun:
+def load_run(
+    source: ExperimentLike, attempt: int = -1, *, kind: str = ""
+) -> Comparison | RegressionRun | Scoring:
     """Open a saved run by its path. Given an experiment, open its latest run, with today's labels.
 
-    With ``kind``, it is the latest "comparison" or the latest "gate".
+    With ``kind``, it is the latest "comparison", "gate" or "scoring".
     """
     if isinstance(source, str | os.PathLike) and not names_experiment(source):
         return _open(Path(source))
@@ -31,16 +36,16 @@ def load_run(source: ExperimentLike, attempt: int = -1, *, kind: str = "") -> Co
     if not paths:
         raise PromptlabError(f"{experiment.name} has no saved {kind or 'run'}. Run it first.")
     run = _open(max(paths) if attempt == -1 else attempts[attempt].path)
-    if isinstance(run, RegressionRun):
+    if not isinstance(run, Comparison):
         return run
     result = labelled(run, experiment)
     return result if result.recorded else result.leader()
 
 
-def _open(path: Path) -> Comparison | RegressionRun:
+def _open(path: Path) -> Comparison | RegressionRun | Scoring:
     saved = store.read(path)
     with store.explaining_damage(path):
-        run = (RegressionRun if saved.kind == "gate" else Comparison).opened(saved, path=path)
+        run = _VIEWS.get(saved.kind, Comparison).opened(saved, path=path)
         # A missing field would otherwise show only when someone asks for the verdict.
         run.to_dict()
     return run

@@ -1,6 +1,6 @@
 """One prompt alone: its pass rates, and the cases that it still gets wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +31,10 @@ from promptlab.report.page import (
 )
 from promptlab.report.plain import csv_text
 from promptlab.report.result import CARDS_IN_BRIEF, number, written
+from promptlab.run import store
 from promptlab.run.engine import Engine, Task
+from promptlab.run.held_back import Part, choose_part
+from promptlab.run.history import save_attempt
 from promptlab.run.plan import Plan, dry_run
 from promptlab.run.reasons import add_reasons
 from promptlab.run.result import Result
@@ -41,13 +44,16 @@ from promptlab.stats.intervals import ALPHA
 from promptlab.stats.ratio import mean_interval
 from promptlab.stats.verdicts import PassRate, too_many_missing
 from promptlab.workflows.breakdown import Breakdown, breakdowns
-from promptlab.workflows.comparing import Part, choose_part
 from promptlab.workflows.sides import Side, per_case
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scoring(Result):
     candidate: str
+
+    @classmethod
+    def opened(cls, saved: store.Saved, **more: Any) -> "Scoring":
+        return cls(saved.run, **saved.settings, **more)
 
     @property
     def title(self) -> str:  # type: ignore[override]
@@ -174,6 +180,7 @@ class Scoring(Result):
         failures = self.failures[["id", "dimension", "reason"]].astype(object)
         return {
             "decision": self.decision,
+            "candidate": self.candidate,
             "reason": self.reason,
             "by_dimension": by_dimension,
             "failures": failures.where(failures.notna(), None).to_dict("records"),
@@ -266,7 +273,9 @@ def score(
 
     setup.call(work, setup.models(engine), progress, dask, refresh=refresh)
     dimensions = [task.grader.dimension for task in engine.tasks if not isinstance(task.grader, Answered)]
-    return Scoring(setup.record(engine, dimensions, **part.about()), name)
+    result = Scoring(setup.record(engine, dimensions, **part.about()), name)
+    saved = store.Saved("scoring", result.run, result.to_dict() | {"failures": []}, {"candidate": name})
+    return replace(result, path=save_attempt(setup.experiment, saved))
 
 
 def _prepared(
@@ -275,15 +284,13 @@ def _prepared(
     experiment = as_experiment(experiment)
     rubric, name = Rubric(experiment), experiment.contender(candidate)
     part = choose_part(rubric.setup, confirm=confirm)
-    # A suggested quality can as well be passed or failed. One that the user called pairwise cannot.
-    paired = [d.id for d in experiment.dimensions if d.grader == "pairwise"]
-    dimensions = [dimension for dimension in rubric.dimensions if dimension.id not in paired]
+    dimensions = rubric.alone
     if not dimensions:
         raise PromptlabError(
             f"{experiment.name}: no dimension can grade one answer alone. "
             "Add a `rule`, or use `grader: judge`."
         )
-    if paired:
+    if paired := [d.id for d in rubric.dimensions if d not in dimensions]:
         part.notes.append(f"Not applied, since they need two sides to compare: {', '.join(paired)}.")
     graders = [
         *(rubric.grader(dimension, name, alone=True) for dimension in dimensions),
