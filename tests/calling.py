@@ -71,13 +71,13 @@ def assert_clean(report, cases=10):
     assert found == {"x": ("BETTER", 1, cases, 0), "y": ("WORSE", 0, cases, 0)}, found
 
 
-def ask(folder, settings, reply=None, **request):
+def ask(folder, settings, reply=None, messages=({"role": "user", "content": "Hi"},), **request):
     """One call, outside any workflow."""
     model = Model(**settings)
 
     async def work():
         async with session.Session(folder, [model], loop.Monitor(), Budget(None, None)) as calls:
-            return await calls.ask(Request(model, [{"role": "user", "content": "Hi"}], **request), reply)
+            return await calls.ask(Request(model, list(messages), **request), reply)
 
     return loop.run(work())
 

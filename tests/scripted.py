@@ -44,13 +44,13 @@ class Call:
         return re.search(r"this criterion\?\n(.*?): ", self.user)[1]
 
 
-def completion(content, model, finish_reason="stop", **message):
+def completion(content, model, finish_reason="stop", usage=None, **message):
     choice = {
         "index": 0,
         "finish_reason": finish_reason,
         "message": {"role": "assistant", "content": content, **message},
     }
-    usage = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
+    usage = usage or {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
     body = {
         "id": "1",
         "object": "chat.completion",
@@ -104,7 +104,7 @@ class Server:
 
     async def _start(self):
         app = web.Application(client_max_size=2**26)
-        app.router.add_post("/v1/chat/completions", self._handle)
+        app.router.add_post("/{base:.*}/chat/completions", self._handle)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()

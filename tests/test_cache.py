@@ -133,7 +133,7 @@ def test_a_version_1_reply_is_cleaned_or_asked_again(sdk_job, tmp_path, cache_fi
         assert (reply.text, len(sdk_job.server.calls)) == ("Now [redacted].", 1)
     else:
         assert (reply.text, reply.message, reply.time, sdk_job.server.calls) == (text, None, 0, [])
-    assert execute(cache_file, "PRAGMA user_version") == [(2,)]
+    assert execute(cache_file, "PRAGMA user_version") == [(len(cache.MIGRATIONS),)]
 
 
 def key(repeat=0, **settings):

@@ -6,7 +6,18 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from calling import CALLS_PER_CASE, PATIENCE, Holding, assert_clean, fair, identity, judging, started, until
+from calling import (
+    CALLS_PER_CASE,
+    PATIENCE,
+    Holding,
+    assert_clean,
+    fair,
+    identity,
+    judging,
+    slowly,
+    started,
+    until,
+)
 from scripted import failure
 
 import promptlab as pl
@@ -114,13 +125,18 @@ def test_a_fatal_error_keeps_the_replies_in_flight(sdk_job):
     assert pl.plan(sdk_job.write()).steps["cached_calls"].sum() == answers
 
 
-def test_two_processes_share_a_new_cache(sdk_job):
+def test_two_processes_share_a_new_cache_and_pay_once(sdk_job):
+    sdk_job.server.script = slowly(0.3)
     path = sdk_job.write(30)
     with started("compare", path, "--json") as one, started("compare", path, "--json") as two:
         reports = [process.communicate(timeout=PATIENCE)[0] for process in (one, two)]
     for report in reports:
         assert_clean(json.loads(report), 30)
-    assert len({identity(call) for call in sdk_job.server.calls}) == 30 * CALLS_PER_CASE
+    assert (
+        len({identity(call) for call in sdk_job.server.calls})
+        == len(sdk_job.server.calls)
+        == 30 * CALLS_PER_CASE
+    )
     assert sdk_job.run(30).about.spend["calls"] == 0
 
 
@@ -129,3 +145,4 @@ def test_two_threads_share_the_loop(sdk_job):
     with ThreadPoolExecutor() as pool:
         for result in pool.map(lambda _: pl.compare(path, progress=False), range(2)):
             assert_clean(result)
+    assert len(sdk_job.server.calls) == ALL

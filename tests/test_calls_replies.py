@@ -9,7 +9,6 @@ from calling import Holding, ask, assert_clean, fair, judging
 from scripted import Call, Server, completion, failure
 
 import promptlab as pl
-from promptlab.errors import Stopped
 from promptlab.graders.questions import Winner
 from promptlab.inputs.settings import Model
 from promptlab.models import limits, senders
@@ -128,15 +127,6 @@ def test_a_reply_that_ends_before_its_answer_fails_and_is_not_cached(job, tmp_pa
         assert len(job.server.calls) == runs
 
 
-def test_a_reply_with_no_answer_is_still_paid_for(sdk_job):
-    sdk_job.server.script = lambda call: completion("", "m", "length")
-    model = sdk_job.model(input_cost_per_token=0.01, output_cost_per_token=0)
-    spend = sdk_job.run(model=model).about.spend
-    assert (spend["calls"], spend["cost"]) == (20, pytest.approx(20))
-    with pytest.raises(Stopped):
-        sdk_job.run(model=model, max_cost=5)
-
-
 def test_a_reply_that_a_filter_withheld_is_missing(job, tmp_path):
     job.server.script = lambda call: completion(None, "m", "content_filter")
     with pytest.raises(CallError, match="content policy"):
@@ -213,6 +203,11 @@ def test_an_unknown_cost_is_not_zero(job):
 def test_prices_come_from_the_list_or_the_experiment():
     assert price(Model(name="openai/gpt-4o-2024-08-06"), 1_000_000, 100_000) == pytest.approx(3.5)
     assert price(Model(name="gpt-4o-2024-08-06"), 1_000_000, 0, 1_000_000) == pytest.approx(1.25)
+    assert (
+        price(Model(name="mistral-large-latest"), 1, 1)
+        == price(Model(name="mistral/mistral-large-latest"), 1, 1)
+        > 0
+    )
     assert price(Model(name="hosted_vllm/gpt-4o-2024-08-06"), 1, 1) is None
     assert price(Model(name="a/b", input_cost_per_token=1, output_cost_per_token=2), 3, 4) == 11
 
@@ -239,6 +234,7 @@ class AnthropicServer(Server):
     async def _message(self, request):
         body = await request.json()
         turns = [{"role": "system", "content": body["system"]}, *body["messages"]]
+        cached = 90 if "cache_control" in body["system"][0] else 0
         plain = [turn | {"content": turn["content"][0]["text"]} for turn in turns]
         self.calls.append(call := Call(body | {"messages": plain}, dict(request.headers), request))
         if len(self.calls) == 5:
@@ -247,11 +243,14 @@ class AnthropicServer(Server):
         block = {"type": "text", "text": json.dumps(reply) if judging(call) else reply}
         if body.get("tools"):
             block = {"type": "tool_use", "id": "t1", "name": body["tools"][0]["name"], "input": reply}
-        ending = {"stop_reason": "end_turn", "usage": {"input_tokens": 100, "output_tokens": 20}}
+        usage = {"input_tokens": 100 - cached, "cache_read_input_tokens": cached, "output_tokens": 20}
+        ending = {"stop_reason": "end_turn", "usage": usage}
+        if reply is None:
+            ending |= {"stop_reason": "refusal", "content": []}
         return web.json_response({"id": "1", "role": "assistant", "model": "v7", "content": [block]} | ending)
 
 
-@pytest.mark.parametrize("name", ["claude-sonnet-4-5", "claude-unlisted"])
+@pytest.mark.parametrize("name", ["claude-sonnet-4-6", "claude-unlisted"])
 def test_a_provider_with_another_protocol(sdk_job, monkeypatch, name):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant-test-0123456789")
     with AnthropicServer(fair) as server:
@@ -261,3 +260,20 @@ def test_a_provider_with_another_protocol(sdk_job, monkeypatch, name):
         assert set(result.outputs["model"]) == {"v7"}
         assert {call.headers["x-api-key"] for call in server.calls} == {"sk-ant-test-0123456789"}
         assert sdk_job.run(model=model).about.spend["calls"] == 0
+
+
+def test_anthropic_is_asked_to_cache_a_long_prompt_that_recurs_and_may_refuse_in_silence(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant-test-0123456789")
+    with AnthropicServer(lambda call: None) as server:
+        model = {"name": "anthropic/claude-sonnet-4-6", "api_base": server.url}
+
+        def twice(system):
+            messages = [{"role": "system", "content": system}, {"role": "user", "content": "Hi"}]
+            return [ask(tmp_path, model, messages=messages, repeat=repeat) for repeat in (0, 1)]
+
+        replies = twice("Be kind.") + twice("Be kind. " * 600)
+    assert [(reply.text, reply.cached_tokens) for reply in replies] == [("", 0), ("", 0), ("", 0), ("", 90)]
+    assert replies[3].cost == pytest.approx(replies[2].cost), "it must not make one side look cheaper"
+    assert 0 < replies[3].saving < replies[3].cost

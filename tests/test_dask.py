@@ -10,6 +10,7 @@ from scripted import failure
 
 import promptlab as pl
 from promptlab.errors import Stopped
+from promptlab.models import transport
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")
@@ -93,6 +94,31 @@ def test_a_worker_killed_midway_changes_nothing(sdk_job, client):
             holding.open = True
         assert_clean(running.result(PATIENCE))
     assert ALL <= len(sdk_job.server.calls) <= ALL + 4
+
+
+def test_a_worker_that_restarts_midway_changes_nothing(sdk_job, client):
+    sdk_job.server.script = holding = Holding(20)
+    client.wait_for_workers(2, timeout=PATIENCE)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(pl.compare, sdk_job.write(), dask=client, progress=False)
+        try:
+            until(lambda: holding.held)
+            client.restart_workers(list(client.nthreads())[:1], timeout=PATIENCE)
+        finally:
+            holding.open = True
+        assert_clean(running.result(PATIENCE))
+    assert len(sdk_job.server.calls) <= ALL + holding.held
+
+
+def test_a_worker_that_never_answers_is_not_waited_for(sdk_job, client, monkeypatch):
+    monkeypatch.setattr(transport, "_WORKER_GRACE", 1)
+    frozen = next(iter(client.run(os.getpid).values()))
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        with pytest.raises(pl.PromptlabError, match="did not answer"):
+            pl.compare(sdk_job.write(), dask=client, progress=False)
+    finally:
+        os.kill(frozen, signal.SIGCONT)
 
 
 def test_a_cluster_with_no_workers_is_an_error(sdk_job):

@@ -49,7 +49,6 @@ def test_a_self_hosted_server_gets_nothing_from_the_openai_account(sdk_job, tmp_
     for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
         monkeypatch.setenv(name, "private")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private\nauthorization: Bearer private")
-    monkeypatch.setattr(senders, "_sdk_client", senders.functools.cache(senders._sdk_client.__wrapped__))
     ask(tmp_path, sdk_job.model())
     ask(tmp_path, sdk_job.model("n", api_key_env="GATEWAY_PASS"))
     assert "private" not in str([call.headers for call in sdk_job.server.calls])

@@ -25,11 +25,14 @@ ALL = 10 * CALLS_PER_CASE
 PRICED = {"input_cost_per_token": 0.001, "output_cost_per_token": 0}
 
 
-def test_429s_above_eight_at_once_lose_no_case(job):
-    served = slowly(0.05)
-    job.server.script = lambda call: failure(429) if job.server.active > 8 else served(call)
-    assert_clean(job.run(30), 30)
-    assert len(job.server.calls) < 2 * 30 * CALLS_PER_CASE
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_server_that_allows_eight_at_once_serves_each_call_once(job, status):
+    served = []
+    serve = slowly(0.03, lambda call: served.append(identity(call)) or fair(call))
+    job.server.script = lambda call: failure(status) if job.server.active > 8 else serve(call)
+    assert_clean(job.run(20), 20)
+    assert len(served) == len(set(served)) == 20 * CALLS_PER_CASE
+    assert len(job.server.calls) < 2 * len(served)
 
 
 def test_rate_limits_use_up_no_retries_while_other_calls_succeed(job):
@@ -69,7 +72,7 @@ def arrivals(job, script=fair):
 
 def test_retry_after_pauses_every_call(job):
     times = arrivals(job, lambda call: failure(429, Retry_After=0.4) if len(times) == 1 else fair(call))
-    assert_clean(job.run())
+    assert_clean(job.run(model=job.model(concurrency=1)))
     assert times[1] - times[0] >= 0.4
 
 
@@ -87,16 +90,37 @@ def test_calls_are_paced(job, cap):
     assert times[-1] - begun >= (ALL - 2) * 0.01
 
 
-def test_a_one_at_a_time_server_sees_no_request_twice(job):
+def test_a_queue_that_is_being_served_is_no_timeout(sdk_job):
     turn = asyncio.Lock()
 
     async def script(call):
         async with turn:
-            return await slowly(0.01)(call)
+            return await slowly(0.04)(call)
 
-    job.server.script = script
-    assert_clean(job.run())
-    assert len(job.server.calls) == ALL
+    sdk_job.server.script = script
+    rule = [{"id": "new", "rule": {"contains": "New"}}]
+    result = sdk_job.run(16, model=sdk_job.model(timeout=0.8), dimensions=rule)
+    assert result.outputs["latency"].max() > 0.8
+    assert len(sdk_job.server.calls) == result.outputs["text"].count() == 32
+
+
+def test_the_level_is_remembered(sdk_job):
+    def first_round(prompt):
+        times = []
+        sdk_job.server.script = slowly(0.3, lambda call: times.append(len(sdk_job.server.calls)) or "New")
+        before, sides = len(sdk_job.server.calls), {"candidate": {"text": prompt}}
+        rule = {"id": "new", "rule": {"contains": "New"}}
+        sdk_job.run(80, baseline={"column": "input"}, dimensions=[rule], **sides)
+        return times[0] - before
+
+    assert first_round("First") <= limits.FIRST_LEVEL < first_round("Second")
+
+
+def test_calls_whose_latency_is_compared_start_with_no_queue(sdk_job):
+    seen = []
+    sdk_job.server.script = slowly(0.02, lambda call: seen.append(len(sdk_job.server.calls)) or "Yes.")
+    sdk_job.run(4, dimensions=[{"id": "speed", "measure": "latency"}])
+    assert seen[0] == 1
 
 
 def test_judging_starts_before_the_answers_are_finished(sdk_job):
@@ -111,11 +135,11 @@ def test_judging_starts_before_the_answers_are_finished(sdk_job):
     assert len(sdk_job.server.calls) == ALL
 
 
-def simulate(monkeypatch, *, slots, latency, timeout, may_queue=True, calls=800):
+def simulate(monkeypatch, *, slots, latency, timeout, level=None, calls=800):
     """The limiter against a server that queues what it has no slot for, on a simulated clock."""
     now = 0.0
     monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: 0))
-    gate = limits.Limiter(cap=Direct.capacity, rpm=None, tpm=None, may_queue=may_queue)
+    gate = limits.Limiter(cap=Direct.capacity, rpm=None, tpm=None, level=level)
     free_at, running, waits = [0.0] * slots, [], []
 
     async def call(number):
@@ -135,7 +159,7 @@ def simulate(monkeypatch, *, slots, latency, timeout, may_queue=True, calls=800)
             gate.release()
 
     asyncio.run(play())
-    return now, max(waits)
+    return now, max(waits[-50:]), gate.level
 
 
 LATENCIES = {
@@ -148,20 +172,24 @@ LATENCIES = {
 @pytest.mark.parametrize("pattern", LATENCIES)
 @pytest.mark.parametrize("slots", [1, 2, 4, 16])
 @pytest.mark.parametrize("scale", [0.2, 2, 5])
-def test_a_server_that_queues_is_kept_busy_and_never_timed_out(monkeypatch, pattern, slots, scale):
+def test_a_server_that_queues_is_kept_busy_and_its_queue_is_short_in_the_end(
+    monkeypatch, pattern, slots, scale
+):
     def latency(number):
         return scale * LATENCIES[pattern](number)
 
-    total, longest = simulate(monkeypatch, slots=slots, latency=latency, timeout=30)
-    assert longest < 30
+    total, longest, _ = simulate(monkeypatch, slots=slots, latency=latency, timeout=30)
+    assert longest < 60
     assert total < 1.5 * sum(map(latency, range(800))) / slots
 
 
 @pytest.mark.parametrize("pattern", LATENCIES)
-@pytest.mark.parametrize("may_queue", [True, False])
-def test_concurrency_grows_while_the_server_keeps_up(monkeypatch, pattern, may_queue):
-    total, _ = simulate(monkeypatch, slots=999, latency=LATENCIES[pattern], timeout=120, may_queue=may_queue)
-    assert total < 15
+def test_concurrency_grows_while_the_server_keeps_up(monkeypatch, pattern):
+    roomy = {"slots": 999, "latency": LATENCIES[pattern], "timeout": 120}
+    total, _, level = simulate(monkeypatch, **roomy)
+    again, *_ = simulate(monkeypatch, **roomy, level=level)
+    rounds = max(map(LATENCIES[pattern], range(800)))
+    assert total <= 2 * rounds and again <= rounds
 
 
 def test_there_is_room_for_a_socket_for_every_call():

@@ -12,8 +12,9 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from promptlab.errors import did_you_mean
 from promptlab.inputs.schema import NUMBER, BadKey, Settings
 
-HOSTED_JUDGE = "judge: {name: openai/gpt-4o-2024-08-06}"
+HOSTED_MODEL = "openai/gpt-5.4-2026-03-05"
 """The example that messages give."""
+HOSTED_JUDGE = f"judge: {{name: {HOSTED_MODEL}}}"
 
 Share = Annotated[float, NUMBER, Field(ge=0, le=1)]
 Amount = Annotated[float, NUMBER, Field(ge=0)]

@@ -3,7 +3,9 @@
 import asyncio
 import functools
 import importlib.util
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import date, timedelta
 from math import floor, log10
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,9 @@ import orjson
 from promptlab.errors import PromptlabError, Stopped
 from promptlab.inputs.settings import Model
 from promptlab.models.request import Reply, Request
+
+_MAKERS = ("gemini", "mistral", "xai", "deepseek", "groq", "dashscope", "moonshot", "zai")
+_NOTICE = timedelta(days=90)
 
 
 @dataclass
@@ -25,6 +30,13 @@ class Spend:
     output_tokens: int = 0
     cost: float = 0.0
     unpriced: int = 0
+
+    def add(self, reply: Reply) -> None:
+        self.calls += 1
+        self.input_tokens += reply.input_tokens or 0
+        self.output_tokens += reply.output_tokens or 0
+        self.cost += (reply.cost or 0) - reply.saving
+        self.unpriced += reply.cost is None
 
     def __str__(self) -> str:
         price = dollars(self.cost)
@@ -53,34 +65,42 @@ def _price_list() -> dict[str, Any]:
     )
 
 
+def listed(model: Model) -> dict[str, Any]:
+    """litellm's entry for the model, or an empty one. A bare name, as a completion reports it, will do."""
+    name, entries = model.settings.get("base_model", model.name).removeprefix("models/"), _price_list()
+    host, slash, bare = name.partition("/")
+    names = [name] if slash else [name, *(f"{maker}/{name}" for maker in _MAKERS)]
+    # Another host's price for a model of the same name says nothing about this one.
+    if entries.get(bare, {}).get("litellm_provider", "").startswith(host):
+        names.append(bare)
+    return next((entries[name] for name in names if name in entries), {})
+
+
 def price(model: Model, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float | None:
-    """The list price in dollars, or None if it is unknown."""
+    """The base price in dollars, or None if it is unknown."""
     if model.local:
         return 0.0
     rate_in, rate_out = model.input_cost_per_token, model.output_cost_per_token
-    listed: dict[str, Any] = {}
-    if rate_in is None or rate_out is None:
-        name = model.settings.get("base_model", model.name)
-        provider, _, bare = name.partition("/")
-        # Another host's price for a model of the same name says nothing about this one.
-        same_host = _price_list().get(bare, {}).get("litellm_provider", "").startswith(provider)
-        listed = _price_list().get(name) or (_price_list()[bare] if same_host else {})
-        rate_in = listed.get("input_cost_per_token") if rate_in is None else rate_in
-        rate_out = listed.get("output_cost_per_token") if rate_out is None else rate_out
+    entry = listed(model) if rate_in is None or rate_out is None else {}
+    rate_in = entry.get("input_cost_per_token") if rate_in is None else rate_in
+    rate_out = entry.get("output_cost_per_token") if rate_out is None else rate_out
     if rate_in is None or rate_out is None:
         return None
-    rate_cached = listed.get("cache_read_input_token_cost") or rate_in
+    rate_cached = entry.get("cache_read_input_token_cost") or rate_in
     return float(
         (input_tokens - cached_tokens) * rate_in + cached_tokens * rate_cached + output_tokens * rate_out
     )
 
 
-def record(spend: Spend, reply: Reply) -> None:
-    spend.calls += 1
-    spend.input_tokens += reply.input_tokens or 0
-    spend.output_tokens += reply.output_tokens or 0
-    spend.cost += reply.cost or 0
-    spend.unpriced += reply.cost is None
+def retiring(models: Iterable[Model], today: date) -> list[str]:
+    """A note for each model that litellm's list ends within three months, or has ended."""
+    ends = {model.name: listed(model).get("deprecation_date") for model in models}
+    return [
+        f"{name} {'is retired on' if end > str(today) else 'was retired on'} {end}, by litellm's list. "
+        "Move to a current model."
+        for name, end in ends.items()
+        if end and end <= str(today + _NOTICE)
+    ]
 
 
 class Budget:

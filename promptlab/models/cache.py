@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import orjson
 from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_random
@@ -15,7 +15,7 @@ from tenacity import retry, retry_if_exception_message, stop_after_delay, wait_r
 from promptlab.errors import PromptlabError
 from promptlab.files import writing
 from promptlab.models.request import Reply, Request
-from promptlab.models.responses import without_stored_reasoning
+from promptlab.models.responses import prompt_was_cut, without_stored_reasoning
 from promptlab.redaction import MASK, conceal, redact_data, reveal
 
 # Append only: the position of a step is the format version that it upgrades from.
@@ -27,8 +27,10 @@ MIGRATIONS = [
     ],
     # Replies gain their message and time, and secrets become markers. Earlier rows are mended when read.
     [],
+    ["CREATE TABLE notes (topic TEXT, key TEXT, value TEXT NOT NULL, time REAL, PRIMARY KEY (topic, key))"],
 ]
 RESUME_WITHIN = 6 * 3600
+NOTES_LAST = 7 * 24 * 3600
 
 _SPARE_BYTES = 8_000_000
 # Replies that a full disk turned away. A notebook's next run stores them.
@@ -78,6 +80,8 @@ class Cache:
             if stored is None:
                 return None
             reply = Reply.from_json(stored)
+        if prompt_was_cut(request, reply):
+            return None
         if reply.time:
             return reply
         # Version 1 masked secrets for good. In a judge's reason that does no harm.
@@ -124,6 +128,24 @@ class Cache:
     def finish(self, run: str) -> None:
         with self._explained():
             self._db.execute("DELETE FROM unfinished WHERE run = ?", (run,))
+
+    def note(self, topic: str, key: str, value: Any) -> None:
+        """Keep what a later run can use: an unfinished run's progress, or what was learnt of a model."""
+        row = (topic, key, conceal(orjson.dumps(value, default=str).decode()), time.time())
+        with self._explained():
+            self._db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?)", row)
+
+    def noted(self, topic: str, key: str, within: float = NOTES_LAST) -> Any:
+        query = "SELECT value FROM notes WHERE topic = ? AND key = ? AND time > ?"
+        with self._explained():
+            row = self._db.execute(query, (topic, key, time.time() - within)).fetchone()
+            return row and orjson.loads(reveal(row[0]) or "null")
+
+    def forget(self, topic: str) -> None:
+        with self._explained():
+            self._db.execute(
+                "DELETE FROM notes WHERE topic = ? OR time < ?", (topic, time.time() - NOTES_LAST)
+            )
 
     def log_invalid(self, request: Request, text: str, problem: str) -> None:
         entry = {"time": time.time(), "model": request.model.name, "problem": problem, "reply": text}

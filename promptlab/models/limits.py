@@ -3,18 +3,20 @@
 import asyncio
 import heapq
 import itertools
+import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, inf
-
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential, wait_random
+from statistics import median
 
 from promptlab.inputs.settings import Model
-from promptlab.models.request import ON_OWN_MACHINE, CallError, Reply, Request, Sender, endpoint, provider
-from promptlab.models.responses import LONGEST_WAIT
+from promptlab.models.failures import LONGEST_WAIT
+from promptlab.models.request import CallError, Reply, Request, Sender, own_server
 
-_GROWTH, _CAREFUL_GROWTH = 8.0, 1.25
+FIRST_LEVEL, HOSTED_CAP = 32, 256
+_FIRST_GROWTH, _GROWTH, _CAREFUL_GROWTH = 32.0, 4.0, 1.25
 _DEFAULT_PAUSE, _LONGEST_PAUSE = 0.25, 20.0
 
 
@@ -40,24 +42,29 @@ class _Sample:
 class Limiter:
     """Grows while latency holds, and backs off on 429s and when requests start to queue.
 
-    ``may_queue`` is for servers that may take one request at a time. They start with one, and never get
-    more than they could serve in turn within half the timeout.
+    It starts at ``level``, if one is known. A server that turns out to queue gets no more calls than it
+    could work through in half the timeout.
     """
 
     def __init__(
-        self, *, cap: int, rpm: int | None, tpm: int | None, may_queue: bool, adaptive: bool = True
+        self, *, cap: int, rpm: int | None, tpm: int | None, level: int | None = None, adaptive: bool = True
     ) -> None:
-        self.limit = min(cap, 1 if may_queue else 8) if adaptive else cap
+        self.limit = self._held = min(cap, level or FIRST_LEVEL) if adaptive else cap
         self.slowest = 0.0
-        self._cap, self._may_queue, self._adaptive = cap, may_queue, adaptive
+        self._cap, self._adaptive, self._growth = cap, adaptive, _GROWTH if level else _FIRST_GROWTH
         self._per_call, self._per_token = 60 / (rpm or inf), 60 / (tpm or inf)
         self._in_flight = self._epoch = self._refusals = 0
         self._waiting: list[tuple[float, int, int, asyncio.Future[Slot]]] = []
         self._arrivals = itertools.count()
         self._samples: list[_Sample] = []
-        self._baseline, self._backed_off_at, self._growth, self._proven = inf, inf, _GROWTH, 1
+        self._baseline, self._backed_off_at, self._proven = inf, inf, 1
         self._paused_until = self._paced_until = self._hold_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def level(self) -> int:
+        """Where the next run can start: a little above the most calls at once that were served promptly."""
+        return min(self.limit, self._held)
 
     async def acquire(self, rank: float, tokens: int) -> Slot:
         """Wait for a turn. The lowest rank goes first."""
@@ -81,12 +88,14 @@ class Limiter:
         latency = max(time.monotonic() - slot.started, 1e-6)  # A coarse clock can show none.
         self.slowest, self._refusals = max(self.slowest, latency), 0
         self._paced_until += extra_tokens * self._per_token
-        if slot.epoch != self._epoch or not self._adaptive:
-            return
-        self._samples.append(_Sample(latency, latency - (time.process_time() - slot.cpu), slot.load))
-        # Half a round is enough to go by, and one stuck call then holds nothing up.
-        if len(self._samples) >= max(self.limit // 2, min(4, self.limit) if self._baseline == inf else 4):
-            self._adjust(sorted(self._samples)[len(self._samples) * 3 // 4], timeout)
+        sample = _Sample(latency, latency - (time.process_time() - slot.cpu), slot.load)
+        if sample.waited <= 2 * self._baseline:
+            self._held = max(self._held, ceil(slot.load * _CAREFUL_GROWTH))
+        if slot.epoch == self._epoch and self._adaptive:
+            self._samples.append(sample)
+            # Half a round is enough to go by, and one stuck call then holds nothing up.
+            if len(self._samples) >= max(self.limit // 2, min(4, self.limit) if self._baseline == inf else 4):
+                self._adjust(timeout)
 
     def rate_limited(self, slot: Slot, wait: float | None) -> None:
         """One pause for everybody, and no more at once than the server is still working on."""
@@ -104,9 +113,14 @@ class Limiter:
 
     def timed_out(self, slot: Slot) -> None:
         if slot.epoch == self._epoch:
-            self._set(self.limit // 2)
+            self._set(self.limit // 2 if self.slowest else 1)
 
-    def _adjust(self, typical: _Sample, timeout: float) -> None:
+    def _adjust(self, timeout: float) -> None:
+        typical = sorted(self._samples)[len(self._samples) * 3 // 4]
+        by_load = sorted(self._samples, key=lambda sample: sample.load)
+        if self._baseline == inf:
+            # The first calls to leave found no queue.
+            self._baseline = median(sample.latency for sample in by_load[:5])
         self._baseline = min(self._baseline, typical.latency)
         if typical.waited > 2 * self._baseline + 0.02:
             if self.limit > 1 and typical.latency < 0.8 * self._backed_off_at:
@@ -117,18 +131,10 @@ class Limiter:
             self._baseline = typical.latency
             self._growth = _CAREFUL_GROWTH if self._hold_until else _GROWTH
         self._backed_off_at, self._proven = inf, self.limit
-        wanted = (
-            ceil(self.limit * self._growth) if self._waiting and time.monotonic() >= self._hold_until else 0
-        )
-        self._set(max(self.limit, min(wanted, self._safe(typical, timeout)) if self._may_queue else wanted))
-
-    def _safe(self, typical: _Sample, timeout: float) -> int:
-        """How many calls the server could work through in about half the timeout."""
-        in_turn = typical.load * timeout / typical.latency
-        if len(self._samples) > 1:
-            return round(in_turn / 2)
-        # The first reply may have been an unusually short one.
-        return max(int(in_turn / 6), 2 if in_turn >= 3 else 1)
+        growing = self._waiting and time.monotonic() >= self._hold_until
+        wanted = ceil(self.limit * self._growth) if growing else 0
+        safe = round(by_load[-1].load * timeout / typical.latency / 2)
+        self._set(max(self.limit, min(wanted, safe)))
 
     def _set(self, limit: int) -> None:
         self.limit = max(1, min(limit, self._cap))
@@ -157,26 +163,31 @@ class Limiter:
 
 _STRIKES = 32
 _RATE_WINDOW = 65.0
+# Their makers warn that these loop, or reason worse, at temperature 0.
+_NEEDS_SAMPLING = re.compile(r"gemini-([3-9]|[a-z-]+-latest)|deepseek-r1|qwq|qwen3.*thinking", re.I)
 
 
 class Endpoint:
     """Its limiter, the defaults that it refuses, and whether it is down."""
 
-    def __init__(self, roles: Sequence[Model], sender: Sender) -> None:
+    def __init__(self, roles: Sequence[Model], sender: Sender, level: int | None) -> None:
         """``roles`` are the settings under which it is used; the tightest of their caps apply."""
 
         def tightest(setting: str) -> int | None:
             return min((cap for model in roles if (cap := getattr(model, setting))), default=None)
 
         model = roles[0]
+        cap = sender.capacity
+        if sender.remote and not own_server(model):
+            cap = min(cap, HOSTED_CAP)
         self.limiter = Limiter(
-            cap=tightest("concurrency") or sender.capacity,
+            cap=tightest("concurrency") or cap,
             rpm=tightest("rpm"),
             tpm=tightest("tpm"),
-            may_queue=bool(endpoint(model)) or provider(model) in ON_OWN_MACHINE,
+            level=level,
             adaptive=sender.remote,
         )
-        self._refused: set[str] = set()
+        self._refused = {"temperature"} if _NEEDS_SAMPLING.search(model.name) else set()
         self._last_success = -inf
         self._strikes = 0
         self._outage: CallError | None = None
@@ -211,7 +222,7 @@ class Endpoint:
             self._refused.add(error.setting)
         elif error.kind == "timeout":
             self.limiter.timed_out(slot)
-        elif error.kind == "rate_limit" or error.wait:
+        elif error.kind == "rate_limit" or error.wait is not None:
             self.limiter.rate_limited(slot, error.wait and min(error.wait, LONGEST_WAIT))
         self._strikes += {"timeout": 4, "transient": 1, "rate_limit": 0 if self.serving else 8}.get(
             error.kind, 0
@@ -243,41 +254,23 @@ class Endpoint:
 
 RETRIES, BACKOFF = 3, 0.5
 
-_passing = retry_if_exception(lambda error: isinstance(error, CallError) and error.kind != "permanent")
-
 
 async def retrying(attempt: Callable[[int], Awaitable[Reply]], known: Endpoint, retries: int) -> Reply:
     """Try until there is a reply. ``attempt`` is told how often a rate limit has turned this call away."""
     used = turned_away = 0
-
-    async def once() -> Reply:
-        nonlocal turned_away
+    while True:
         try:
             return await attempt(turned_away)
         except CallError as error:
-            turned_away += error.kind == "rate_limit" and known.serving
-            raise
-
-    def free(state: RetryCallState) -> bool:
-        error = state.outcome and state.outcome.exception()
-        kind = error.kind if isinstance(error, CallError) else ""
-        return kind == "refused_default" or (kind == "rate_limit" and known.serving)
-
-    def give_up(state: RetryCallState) -> bool:
-        nonlocal used
-        used += not free(state)
-        return used > retries or known.down
-
-    def pause(state: RetryCallState) -> float:
-        # After a 429 the limiter holds every call back, this one included.
-        if free(state):
-            return 0
-        state.attempt_number = used
-        return (wait_exponential(BACKOFF) + wait_random(0, BACKOFF))(state)
-
-    try:
-        return await AsyncRetrying(retry=_passing, stop=give_up, wait=pause, reraise=True)(once)
-    except CallError as error:
-        if error.kind != "permanent":
-            known.gave_up(error)
-        raise
+            if error.kind == "permanent":
+                raise
+            # After a 429 the limiter holds every call back, this one included.
+            held_back = error.kind == "rate_limit" and known.serving
+            free = held_back or error.kind == "refused_default"
+            turned_away += held_back
+            used += not free
+            if used > retries or known.down:
+                known.gave_up(error)
+                raise
+        if not free:
+            await asyncio.sleep(BACKOFF * (2 ** (used - 1) + random.random()))

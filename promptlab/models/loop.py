@@ -17,7 +17,8 @@ from promptlab.models.budget import Spend
 T = TypeVar("T")
 
 _OPEN_FILES = 4096
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
+_unheard_from: set[asyncio.AbstractEventLoop] = set()
 _starting = threading.Lock()
 
 
@@ -58,14 +59,15 @@ def watching(progress: bool | Monitor) -> Iterator[Monitor]:
         yield Monitor(show)
 
 
-def event_loop() -> asyncio.AbstractEventLoop:
+def event_loop(name: str = "promptlab") -> asyncio.AbstractEventLoop:
     # Keyed by process, because a forked child inherits the loop without its thread.
+    key = (os.getpid(), name)
     with _starting:
-        if os.getpid() not in _loops:
+        if key not in _loops:
             _allow_open_files()
-            _loops[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=_loops[os.getpid()].run_forever, name="promptlab", daemon=True).start()
-        return _loops[os.getpid()]
+            _loops[key] = asyncio.new_event_loop()
+            threading.Thread(target=_loops[key].run_forever, name=name, daemon=True).start()
+        return _loops[key]
 
 
 def _allow_open_files() -> None:
@@ -113,13 +115,17 @@ def run(work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
 
 def run_at_exit(close: Callable[[], Coroutine[Any, Any, Any]]) -> None:
     """Close a client on the loop that it belongs to."""
-    if os.getpid() in _loops:
+    if (os.getpid(), "promptlab") in _loops:
         with suppress(Exception):
             asyncio.run_coroutine_threadsafe(close(), event_loop()).result(2)
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Like ``asyncio.to_thread``, on a daemon thread so that a stuck function cannot block the exit."""
+    return await asyncio.wrap_future(on_thread(function, *args))
+
+
+def on_thread(function: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+    """The thread is a daemon, so that a stuck function cannot block the exit."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def work() -> None:
@@ -132,16 +138,32 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
                 result.set_exception(error if safe else RuntimeError(repr(error)))
 
     threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    return result
 
 
 async def call_user(function: Callable[..., Any], *args: Any) -> Any:
-    """Call the user's function, sync or async, without blocking the loop."""
+    """Call the user's function, sync or async. Async ones share a second loop, which they may block."""
     result = await in_thread(function, *args)
+    if not inspect.isawaitable(result):
+        return result
+
+    async def guarded() -> Any:
+        try:
+            return await result
+        except SystemExit as error:
+            raise RuntimeError(repr(error)) from None
+
+    if (theirs := event_loop("user")) in _unheard_from:
+        await asyncio.sleep(1)
+        if theirs in _unheard_from and theirs is event_loop("user"):
+            del _loops[os.getpid(), "user"]  # A function that never returns must not hold up all later ones.
+        theirs = event_loop("user")
     try:
-        return await result if inspect.isawaitable(result) else result
-    except SystemExit as error:
-        raise RuntimeError(repr(error)) from None
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), theirs))
+    except asyncio.CancelledError:
+        _unheard_from.add(theirs)
+        theirs.call_soon_threadsafe(_unheard_from.discard, theirs)
+        raise
 
 
 async def together(*work: Awaitable[T]) -> list[T]:

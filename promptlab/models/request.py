@@ -102,6 +102,8 @@ class Reply:
     """The likeliest first tokens and their log-probabilities, if they were asked for and given."""
     parsed: Any = None
     """An instance of the model that ``Session.ask`` was given as ``reply``."""
+    saving: float = 0.0
+    """What the prompt caching that we asked for took off ``cost``, which stays what the prompt costs."""
 
     @property
     def unanswered(self) -> bool:
@@ -116,20 +118,27 @@ class Reply:
         return cls(**orjson.loads(text))
 
 
+UNKNOWN_COST = Reply("")
 Kind = Literal["transient", "timeout", "rate_limit", "refused_default", "permanent"]
 
 
 class CallError(Exception):
-    """One call failed, and the run goes on. What must stop a run is a PromptlabError."""
+    """One call failed, and the run goes on. What must stop a run is a PromptlabError.
+
+    With a ``wait``, even of 0, the server is busy. ``billed`` holds the usage of a call that was paid for.
+    """
 
     def __init__(
-        self, message: str, kind: Kind = "permanent", wait: float | None = None, setting: str = ""
+        self,
+        message: str,
+        kind: Kind = "permanent",
+        wait: float | None = None,
+        setting: str = "",
+        billed: Reply | None = None,
     ) -> None:
-        super().__init__(message, kind, wait, setting)  # All of them, so that it survives pickling.
+        super().__init__(message)
         self.message, self.kind, self.wait, self.setting = message, kind, wait, setting
-
-    def __str__(self) -> str:
-        return self.message
+        self.billed = UNKNOWN_COST if kind == "timeout" else billed
 
 
 class InvalidReply(ValueError):
@@ -163,3 +172,8 @@ def endpoint(model: Model) -> str:
         return model.api_base or ""
     prefix = provider(model).upper().removesuffix("_CHAT")
     return os.environ.get(f"{prefix}_BASE_URL") or os.environ.get(f"{prefix}_API_BASE") or ""
+
+
+def own_server(model: Model) -> bool:
+    """Such a server may queue what it has no room for, or cut a prompt that is too long."""
+    return bool(endpoint(model)) or provider(model) in ON_OWN_MACHINE

@@ -1,50 +1,22 @@
-"""Reading what a provider sent back, reply or error. Both senders share it."""
+"""Reading a completion, and the answer in it. Both senders share it."""
 
 import json
 import re
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from promptlab.cases.cells import as_text
-from promptlab.errors import PromptlabError
-from promptlab.models.request import CallError, Reply, Request
+from promptlab.models.request import CallError, Reply, Request, own_server
 from promptlab.redaction import encodable, map_strings, redact_error
 
-LONGEST_WAIT = 600
-
-_CASE_FAULT = re.compile(
-    r"context.?(length|window|size)|too long|content.?(policy|filter|management)|moderation|flagged", re.I
-)
-# OpenAI's 429 for one request that is larger than the whole limit per minute.
-_NEVER_FITS = re.compile(r"request too large for", re.I)
-_UNREACHABLE = re.compile(r"Cannot connect to host|Connection error\.|Server disconnected")
-_NO_CREDIT = re.compile(r"insufficient.?quota|credit balance|billing.?hard|budget.{0,12}exceeded", re.I)
-_QUOTA = re.compile(r"exceeded your current quota|quota.{0,12}exhausted", re.I)
-_PASSING = re.compile(r"retry|per.?minute", re.I)
-_REFUSED = re.compile(
-    r"support|not allowed|not permitted|unknown|unrecogni[sz]ed|invalid|must be|may only|deprecated", re.I
-)
-_NAMED_AS = {
-    "response_format": r"response.?format|json.?(schema|mode)|structured.?output|grammar|response.?schema"
-}
 _ANSWER_KEYS = ("role", "content", "tool_calls", "function_call")
 # What client libraries add to a message, which is no part of the answer.
-_ASIDE_KEYS = (
-    *("id", "type", "name", "refusal", "annotations", "audio", "images", "provider_specific_fields"),
-    *(
-        "reasoning",
-        "reasoning_content",
-        "thinking",
-        "thinking_blocks",
-        "reasoning_items",
-        "reasoning_details",
-    ),
-    *("model", "usage", "stop_reason", "stop_sequence", "status"),
-)
+_ASIDE_KEYS = """
+    id type name refusal annotations audio images provider_specific_fields model usage stop_reason status
+    stop_sequence reasoning reasoning_content thinking thinking_blocks reasoning_items reasoning_details
+""".split()  # noqa: SIM905
 _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_BLOCKS = re.compile(r"(\s*<(think|thinking|reasoning)>.*?</\2>)+\s*", re.DOTALL)
 # A sentence can begin with the tag's name, as in "<think> is a tag".
@@ -55,18 +27,21 @@ _FLATTENED = re.compile(
 )
 _CUT_OFF = {"length", "max_tokens", "model_length", "model_context_window_exceeded"}
 _BROKE_OFF = {"error", "abort", "aborted", "cancelled", "network_error", "insufficient_system_resource"}
+# No tokenizer gets by with fewer tokens than a text has of these: a word, or three Asian characters.
+_AT_LEAST_A_TOKEN = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{1,3}|\w{1,12}")
+_SMALLEST_CONTEXT = 1024
 
 
-def read_completion(body: Any, request: Request) -> Reply:
+def read_completion(body: Any, request: Request, cost: float | None = None) -> Reply:
     """A chat completion as a Reply. A refusal, an empty text and tool calls are all answers."""
+    name, billed = request.model.name, replace(read_usage(body), cost=cost)
     try:
         choice = body["choices"][0]
-        message, usage = choice["message"], body.get("usage") or {}
+        message = choice["message"]
         extras = message.get("provider_specific_fields") or {}
         native = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
-        finish = {
-            str(r).lower() for r in (choice.get("finish_reason"), choice.get("native_finish_reason"), native)
-        }
+        reasons = (choice.get("finish_reason"), choice.get("native_finish_reason"), native)
+        finish = {str(reason).lower() for reason in (*reasons, extras.get("stop_reason"))}
         refusal = message.get("refusal") or extras.get("refusal")
         text = answer_text({key: message.get(key) for key in _ANSWER_KEYS}) or encodable(refusal or "")
         if message.get("reasoning_content"):
@@ -75,24 +50,47 @@ def read_completion(body: Any, request: Request) -> Reply:
         never_began = message.get("content") is None and not choice.get("finish_reason")
         still_reasoning = _reasoning_is_open(message.get("content"))
         whole = {key: value for key, value in message.items() if value is not None}
-        reply = Reply(
-            text,
-            body.get("model") or None,
-            int(usage.get("prompt_tokens") or 0) or None,
-            int(usage.get("completion_tokens") or 0) if usage.get("prompt_tokens") else None,
-            int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
+        reply = replace(
+            billed,
+            text=text,
+            model=body.get("model") or None,
             truncated=bool(finish & _CUT_OFF) or (not text and (never_began or still_reasoning)),
             logprobs=_first_logprobs(choice),
             message=map_strings({"role": "assistant", "content": None} | whole, encodable),
         )
     except (LookupError, TypeError, AttributeError, ValueError):
         shown = redact_error(str(body))[:200]
-        raise CallError(f"{request.model.name} sent no completion: {shown}", "transient") from None
+        raise CallError(f"{name} sent no completion: {shown}", "transient", billed=billed) from None
     if finish & _BROKE_OFF:
-        raise CallError(f"{request.model.name} broke off its reply.", "transient")
+        raise CallError(f"{name} broke off its reply.", "transient", billed=billed)
     if "content_filter" in finish and not refusal and "refusal" not in finish:
-        raise CallError(f"{request.model.name} withheld its reply under its content policy.")
+        raise CallError(f"{name} withheld its reply under its content policy.", billed=billed)
+    if prompt_was_cut(request, reply):
+        raise CallError(
+            f"{name} read only {reply.input_tokens:,} tokens of about {request.input_tokens:,}. Raise the "
+            "server's context length: for Ollama, OLLAMA_CONTEXT_LENGTH or the model's num_ctx.",
+            billed=billed,
+        )
     return reply
+
+
+def read_usage(body: Any) -> Reply:
+    """The tokens that a body reports, whatever else is wrong with it."""
+    with suppress(LookupError, TypeError, AttributeError, ValueError):
+        usage = body["usage"]
+        cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        if read := int(usage["prompt_tokens"]):
+            return Reply("", None, read, int(usage.get("completion_tokens") or 0), cached)
+    return Reply("")
+
+
+def prompt_was_cut(request: Request, reply: Reply) -> bool:
+    """Ollama drops what does not fit, and only its count of tokens shows that."""
+    read = (reply.input_tokens or 0) + reply.cached_tokens
+    if not (_SMALLEST_CONTEXT <= read < request.input_tokens and own_server(request.model)):
+        return False
+    texts = [message["content"] for message in request.messages if isinstance(message.get("content"), str)]
+    return read < 0.8 * len(_AT_LEAST_A_TOKEN.findall(" ".join(texts)))
 
 
 def _first_logprobs(choice: Mapping[str, Any]) -> dict[str, float] | None:
@@ -194,72 +192,3 @@ def _tool_call(call: Any) -> Any:
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         kept["arguments"] = json.loads(kept["arguments"])
     return kept
-
-
-def read_failure(error: Exception, request: Request) -> Exception:
-    """Classify by status, since the libraries' exception classes share no useful base."""
-    status = getattr(error, "status_code", None)
-    # litellm reports a connection that failed as the server's 500.
-    status = None if status == 500 and _UNREACHABLE.search(str(error)) else status
-    text, name = " ".join(redact_error(str(error)).split()), request.model.name
-    if status is None and error.__cause__:
-        text += f" {redact_error(str(error.__cause__))}"
-    said = f"{name} at {request.model.api_base}" if request.model.api_base else name
-    said += f" answered {status}: {text[:400]}" if status else f" could not be reached: {text[:400]}"
-    wait = _retry_after(error)
-    # This goes first, since such an error can quote the case, and a case can say anything.
-    if (status in (400, 403, 413, 422) and _CASE_FAULT.search(text)) or _NEVER_FITS.search(text):
-        return CallError(said)
-    if (
-        _NO_CREDIT.search(text)
-        or status == 402
-        or (_QUOTA.search(text) and not wait and not _PASSING.search(text))
-    ):
-        return _fatal(said, "Add credit or raise the quota with the provider")
-    if status == 429:
-        too_long = wait is not None and wait > LONGEST_WAIT
-        return (
-            _fatal(said, f"It asks for a wait of {wait:.0f} s. Wait")
-            if too_long
-            else CallError(said, "rate_limit", wait)
-        )
-    if status in (401, 403):
-        variable = request.model.api_key_env
-        where = f"in {variable}" if variable else "(name its environment variable in the model's api_key_env)"
-        return _fatal(said, f"Check the key {where} and its access to this model")
-    if status in (404, 405):
-        return _fatal(said, "Check the model's name and its api_base, which usually ends in /v1")
-    # Some servers report a feature that they lack as a fault of their own.
-    lacking = status in (500, 501) and "support" in text.lower()
-    if lacking and isinstance(refused := _refused_setting(text, said, request), CallError):
-        return refused
-    if status is None or status in (408, 409) or not 400 <= status < 500:
-        return CallError(said, "transient", wait)
-    return _refused_setting(text, said, request) or CallError(said)
-
-
-def _refused_setting(text: str, said: str, request: Request) -> Exception | None:
-    for setting in request.settings:
-        if re.search(_NAMED_AS.get(setting, rf"\b{re.escape(setting)}\b"), text, re.I):
-            if setting not in request.model.settings:
-                return CallError(said, "refused_default", setting=setting)
-            if _REFUSED.search(text):
-                return _fatal(said, f"Change or remove the model's `{setting}`")
-    return None
-
-
-def _fatal(said: str, remedy: str) -> PromptlabError:
-    return PromptlabError(f"{said}\n{remedy}, then run again. The replies so far are kept.")
-
-
-def _retry_after(error: Exception) -> float | None:
-    response = getattr(error, "response", None)
-    headers = getattr(error, "litellm_response_headers", None) or getattr(response, "headers", None) or {}
-    found = {name.lower(): value for name, value in headers.items()}
-    with suppress(KeyError, ValueError):
-        return max(0.0, float(found["retry-after-ms"]) / 1000)
-    with suppress(KeyError, ValueError):
-        return max(0.0, float(found["retry-after"]))
-    with suppress(KeyError, ValueError):
-        return max(0.0, parsedate_to_datetime(found["retry-after"]).timestamp() - time.time())
-    return None

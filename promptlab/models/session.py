@@ -4,23 +4,27 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import BaseModel
 
 from promptlab.errors import PromptlabError
-from promptlab.files import state_folder
+from promptlab.files import digest, state_folder
 from promptlab.inputs.settings import Model
-from promptlab.models.budget import Budget, price, record
-from promptlab.models.cache import Cache
+from promptlab.models.budget import Budget, price
+from promptlab.models.cache import RESUME_WITHIN, Cache
 from promptlab.models.limits import RETRIES, Endpoint, Slot, retrying
 from promptlab.models.loop import Monitor, in_thread, together
 from promptlab.models.replies import parse
-from promptlab.models.request import CallError, InvalidReply, Reply, Request, Sender, endpoint
+from promptlab.models.request import TIMEOUT, CallError, InvalidReply, Reply, Request, Sender, endpoint
+from promptlab.models.senders import loaded
 from promptlab.models.transport import Cluster, Direct
+from promptlab.models.waiting import claim
 from promptlab.redaction import redact, treat_as_secret
 
 T = TypeVar("T")
@@ -62,12 +66,14 @@ class Session:
         refresh: bool = False,
         local: Local | None = None,
     ) -> None:
-        """With ``refresh``, every call is made again, once, whatever the cache holds.
+        """With ``refresh``, every call is made again, once, whatever the cache holds, unless an
+        unfinished refresh has made it already.
 
         ``local`` runs the keyless models.
         """
         self.monitor, self._models, self._budget, self._dask = monitor, models, budget, dask
         self.cache = Cache(state_folder(folder))
+        self._claims = self.cache.path.resolve().with_name("claims.lock")
         for model in models:
             treat_as_secret(model.api_key_env or "")
         self.reused: Counter[tuple[bool, str]] = Counter()
@@ -76,6 +82,15 @@ class Session:
         """Sets a gate run's answers apart from those of every other run."""
         self.only_current_versions = False
         """Whether to pass over cached verdicts of a version other than those that reply now."""
+        self.timed = False
+        """Whether latencies are compared, so that calls must not wait in a server's queue."""
+        self._began = time.time()
+        self._refreshed = f"refresh {digest([model.name for model in models])}"
+        self._progress: set[str] = set()
+        """The topics of the notes that let this run resume."""
+        self._owed: set[str] = set()
+        """The calls that a later run may yet get a reply to."""
+        self._usage: dict[str, Counter[str]] = {}
         self._versions: set[str | None] = set()
         self._refresh = refresh
         self._local = local
@@ -108,12 +123,35 @@ class Session:
                 task.cancel()
             if self._ready:
                 self._ready.cancel()
-            self.cache.close()
             self._remote.close()
+            # A full disk has its own error, and a note is not worth a second one.
+            with closing(self.cache), suppress(PromptlabError):
+                self._leave_notes(finished=not self._owed and kind is not asyncio.CancelledError)
+
+    def _leave_notes(self, *, finished: bool) -> None:
+        if finished:
+            for topic in self._progress:
+                self.cache.forget(topic)
+        for address, known in self._endpoints.items():
+            if known.limiter.slowest and not self.timed:
+                self.cache.note("level", digest(address), known.limiter.level)
+        for kind, usage in self._usage.items():
+            self.cache.note("usage", kind, usage)
+
+    def expected(self, request: Request, input_tokens: int) -> tuple[int, float | None]:
+        """The likely output tokens and cost of a call, going by the last run that made such calls."""
+        seen = self.cache.noted("usage", _kind(request))
+        written = round(seen["written"] / seen["calls"]) if seen else request.output_tokens
+        cost = price(request.model, input_tokens, written)
+        if cost and seen and seen["listed"] and seen["paid"]:
+            cost *= seen["paid"] / seen["listed"]
+        return written, cost
 
     async def each(self, items: Sequence[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
         """Do the work for every item, and once more at the end for those whose calls failed in passing."""
         results: dict[int, R] = {}
+        if self._models:
+            self._progress.add(self._refreshed)
         turns = [_Turn(rank) for rank in range(len(items))]
 
         async def run_all(queue: Sequence[_Turn]) -> None:
@@ -147,24 +185,30 @@ class Session:
             await self._asking[key].wait()
         if key in self._failed:
             raise self._failed[key].with_traceback(None)
-        refresh = refresh or (self._refresh and request.is_call)
+        if self._refresh and request.is_call and not self.cache.noted(self._refreshed, key, RESUME_WITHIN):
+            refresh = True
         if (not refresh or key in self._fetched) and (stored := self._stored(request, reply)):
             return stored
         self._asking[key] = asyncio.Event()
         try:
+            self._owed.discard(key)
             return await self.fetch(request, reply)
         except CallError as error:
             if error.kind == "permanent":
                 self._failed[key] = error
             else:
+                self._owed.add(key)
                 _turn.get(_Turn(0)).worth_another_try = True
+            raise
+        except PromptlabError:
+            self._owed.add(key)
             raise
         finally:
             self._asking.pop(key).set()
 
-    def _stored(self, request: Request, schema: Schema) -> Reply | None:
+    def _stored(self, request: Request, schema: Schema, since: float = 0) -> Reply | None:
         reply = self.cache.get(request)
-        if reply is None:
+        if reply is None or reply.time < since:
             return None
         if request.model.local and self._local and self._local.outdated(request.model, reply):
             return None
@@ -187,10 +231,31 @@ class Session:
             self.reused[request.judging, request.model.name] += 1
         return replace(reply, cached=cached, parsed=parsed)
 
-    async def outside(self, call: Callable[[], Awaitable[Reply]]) -> Reply:
-        """Get an answer from the user's own code. It is never cached, and may cost money of its own."""
+    async def outside(self, call: Callable[[], Awaitable[Reply]], topic: str = "", key: Any = None) -> Reply:
+        """Get an answer from the user's own code, which may cost money of its own.
+
+        Given the side as ``topic``, and as ``key`` all that the answer depends on, it is kept until the run
+        finishes. So is a crash: trying only those again would flatter the function.
+        """
         await self._prepared()
-        return await call()
+        await loaded()
+        if not topic or _turn.get(None) is None:
+            return await call()
+        self._progress.add(topic)
+        key = digest([key, self.salt, self._refresh], 64)
+        kept = None if key in self._fetched else self.cache.noted(topic, key)
+        self._fetched.add(key)
+        if isinstance(kept, str):
+            raise CallError(kept)
+        if kept:
+            return replace(Reply(**kept), cached=True)
+        try:
+            reply = await call()
+        except CallError as error:
+            self.cache.note(topic, key, error.message)
+            raise
+        self.cache.note(topic, key, reply)
+        return reply
 
     async def _prepared(self) -> None:
         """Check every model before the first call, so that a missing key for the judge costs no answers."""
@@ -208,6 +273,13 @@ class Session:
     async def fetch(self, request: Request, schema: Schema) -> Reply:
         """Pay for a reply that the cache could not give. A dry run overrides this, to count instead."""
         await self._prepared()
+        if not self._sender(request.model).remote:
+            return await self._fetch(request, schema)
+        async with claim(self._claims, request.key, max(request.timeout, TIMEOUT)):
+            # Another run may have paid for it in the meantime.
+            return self._stored(request, schema, self._began) or await self._fetch(request, schema)
+
+    async def _fetch(self, request: Request, schema: Schema) -> Reply:
         try:
             try:
                 return await self._retrying(request, request, schema)
@@ -252,21 +324,26 @@ class Session:
         self, request: Request, original: Request, schema: Schema, slot: Slot, reserved: float
     ) -> Reply:
         known = self._endpoint(request.model)
-        cost: float | None = None
-        counts = request.is_call
+        billed, counts = None, request.is_call
         try:
-            reply = self._complete(await self._sender(request.model).send(request), request, original)
-            cost = reply.cost
+            reply = billed = self._complete(
+                await self._sender(request.model).send(request), request, original
+            )
             known.succeeded(slot, request, reply)
         except CallError as error:
             known.failed(slot, error)
-            cost, counts = (None if error.kind == "timeout" else 0), error.kind != "rate_limit"
+            billed = error.billed and self._complete(error.billed, request, original)
+            counts = error.kind != "rate_limit"
+            raise
+        except PromptlabError as error:
+            known.limiter.turn_away(partial(PromptlabError, str(error)))
             raise
         finally:
+            cost = billed.cost and billed.cost - billed.saving if billed else 0
             self._budget.settle(original, reserved, cost, counts=counts)
             known.limiter.release()
-        if request.is_call:
-            record(self.monitor.spend, reply)
+            if billed and request.is_call:
+                self._book(original, billed)
         parsed = self._parse(reply, request, schema) if schema else None
         if reply.unanswered:
             raise CallError(
@@ -275,20 +352,32 @@ class Session:
             )
         self.cache.put(original, reply)
         self._fetched.add(original.key)
+        if self._refresh:
+            self.cache.note(self._refreshed, original.key, True)
         if request.judging:
             self._versions.add(reply.model)
         return replace(reply, parsed=parsed)
 
     def _complete(self, reply: Reply, request: Request, original: Request) -> Reply:
-        billed = reply.input_tokens is not None or not self._sender(request.model).remote
-        cost = price(request.model, reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens)
+        cost = reply.cost
+        if cost is None and (reply.input_tokens is not None or not self._sender(request.model).remote):
+            cost = price(
+                request.model, reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens
+            )
         return replace(
             reply,
             time=time.time(),
             model=reply.model and redact(str(reply.model)),
-            cost=cost if billed else None,
-            dropped=", ".join(sorted(original.defaults.keys() - request.defaults.keys())),
+            cost=cost,
+            dropped=", ".join(sorted(original.settings.keys() - request.settings.keys())),
         )
+
+    def _book(self, request: Request, reply: Reply) -> None:
+        self.monitor.spend.add(reply)
+        if reply.output_tokens is not None:
+            listed = price(request.model, request.input_tokens, reply.output_tokens) or 0
+            seen = {"calls": 1, "written": reply.output_tokens, "listed": listed, "paid": reply.cost or 0}
+            self._usage.setdefault(_kind(request), Counter()).update(seen)
 
     def _parse(self, reply: Reply, request: Request, schema: type[BaseModel]) -> BaseModel:
         if reply.truncated:
@@ -318,5 +407,10 @@ class Session:
         address = (model.name, endpoint(model))
         if address not in self._endpoints:
             roles = [m for m in self._models if (m.name, endpoint(m)) == address]
-            self._endpoints[address] = Endpoint(roles or [model], self._sender(model))
+            level = 1 if self.timed else self.cache.noted("level", digest(address))
+            self._endpoints[address] = Endpoint(roles or [model], self._sender(model), level)
         return self._endpoints[address]
+
+
+def _kind(request: Request) -> str:
+    return digest([request.model.name, request.model.settings, request.judging])
