@@ -1,6 +1,7 @@
 """The benchmarks' model server on 127.0.0.1. It prints its address, and runs until its stdin closes.
 
-A model's name is its delay in seconds. GET /calls gives the number of calls since the last GET.
+A model's name is its delay in seconds. With "-one" after it calls are served in turn, and with "-eight" any
+more than eight at once get a 429. GET /calls gives the number of calls served since the last GET.
 """
 
 import asyncio
@@ -25,13 +26,20 @@ def reply(text: str) -> str:
 
 
 async def serve() -> None:
-    calls = 0
+    calls, slots = (
+        0,
+        {"": asyncio.Semaphore(10**6), "one": asyncio.Semaphore(1), "eight": asyncio.Semaphore(8)},
+    )
 
     async def complete(request: web.Request) -> web.Response:
         nonlocal calls
         body = await request.json()
+        delay, _, room = body["model"].partition("-")
+        if room == "eight" and slots[room].locked():
+            return web.json_response({"error": "Too many at once."}, status=429)
         calls += 1
-        await asyncio.sleep(float(body["model"]))
+        async with slots[room]:
+            await asyncio.sleep(float(delay))
         message = {"role": "assistant", "content": reply("\n".join(m["content"] for m in body["messages"]))}
         return web.json_response(
             {
