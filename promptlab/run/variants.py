@@ -17,8 +17,9 @@ from promptlab.inputs.experiment import Experiment
 from promptlab.inputs.functions import Binding, Importer, describe_crash
 from promptlab.inputs.prompts import Case, Messages, Template
 from promptlab.inputs.settings import Model
+from promptlab.inputs.stamps import stamp
 from promptlab.models.budget import price
-from promptlab.models.loop import call_user, in_thread
+from promptlab.models.loop import call_user
 from promptlab.models.request import TIMEOUT, CallError, Reply, Request
 from promptlab.models.responses import answer_text
 from promptlab.models.session import Session
@@ -85,8 +86,11 @@ class ColumnSolver:
 
 
 class FunctionSolver:
-    def __init__(self, function: Binding, concurrency: int, timeout: float, *, chats: bool = False) -> None:
+    def __init__(
+        self, function: Binding, concurrency: int, timeout: float, owner: str, code: str, *, chats: bool
+    ) -> None:
         self._function, self._timeout, self._chats = function, timeout, chats
+        self._owner, self._code = owner, code
         self._at_once = asyncio.Semaphore(concurrency)
 
     @property
@@ -102,7 +106,9 @@ class FunctionSolver:
         if later or self._chats:
             opening = given if isinstance(given, list) else [{"role": "user", "content": given}]
             given = [*opening, *later]
-        return await session.outside(lambda: self._call({**case.row, "input": given}))
+        row = {**case.row, "input": given}
+        key = [self._code, self._timeout, case.id, row, repeat]
+        return await session.outside(lambda: self._call(row), self._owner, key)
 
     async def _call(self, row: dict[str, Any]) -> Reply:
         async with self._at_once:
@@ -153,11 +159,13 @@ def _usage(returned: Any) -> dict[str, Any]:
     return {"model": model or None, "input_tokens": read, "output_tokens": written, "cost": cost}
 
 
+async def _collected(stream: AsyncIterator[Any]) -> list[Any]:
+    return [piece async for piece in stream]
+
+
 async def _returned_text(value: Any) -> str:
     if isinstance(value, AsyncIterator | Iterator):
-        pieces = (
-            [p async for p in value] if isinstance(value, AsyncIterator) else await in_thread(list, value)
-        )
+        pieces = await call_user(_collected if isinstance(value, AsyncIterator) else list, value)
         if not all(isinstance(piece, str | None) for piece in pieces):
             raise TypeError("its stream holds more than text. Yield each piece's text.")
         return "".join(filter(None, pieces))
@@ -188,7 +196,9 @@ def build_variant(
             raise PromptlabError(
                 f"{owner}: the function would not see the conversation. Let it take `input`."
             )
-        speaker = FunctionSolver(function, source.concurrency, model.timeout or 5 * TIMEOUT, chats=chats)
+        code = stamp(function.function, experiment.folder, but=experiment.name)
+        timeout = model.timeout or 5 * TIMEOUT
+        speaker = FunctionSolver(function, source.concurrency, timeout, owner, code, chats=chats)
     solver = (
         ExchangeSolver(speaker, side, experiment, cases, importer) if experiment.has_exchanges else speaker
     )
