@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any
 
 import pandas as pd
@@ -19,7 +20,7 @@ from promptlab.inputs.experiment import Experiment
 from promptlab.inputs.prompts import Messages
 from promptlab.local.sender import LocalSender
 from promptlab.models import loop
-from promptlab.models.budget import Budget, dollars, price
+from promptlab.models.budget import Budget, dollars, retiring
 from promptlab.models.request import CallError, Reply, Request
 from promptlab.models.session import Schema, Session
 from promptlab.report.page import Block, Heading, Quote, Table, Text, count, percent
@@ -170,7 +171,7 @@ class _DryRun(Session):
             raise CallError("It is not cached.")
         return Reply(f"{_STAND_IN} {request.key[:12]}.", time=time.time())
 
-    async def outside(self, call: Callable[[], Awaitable[Reply]]) -> Reply:
+    async def outside(self, call: Callable[[], Awaitable[Reply]], topic: str = "", key: Any = None) -> Reply:
         # The user's function may cost money of its own.
         self._outside += 1
         return Reply(f"{_STAND_IN} {self._outside}.", latency=0)
@@ -185,7 +186,7 @@ def dry_run(
     tasks = [Task(task.variants, task.grader if task.grader.paid else Answered([])) for task in engine.tasks]
     rehearsal = Engine(engine.cases, tasks, engine.repeats)
 
-    async def rehearse() -> _DryRun:
+    async def rehearse() -> pd.DataFrame:
         async with _DryRun(experiment, refresh=refresh) as session:
             session.salt = "dry run" if fresh else ""
             await rehearsal.answer_and_grade(session)
@@ -197,17 +198,16 @@ def dry_run(
                 ]:
                     with suppress(CallError):
                         await session.ask(request)
-        return session
+            return _steps(session, Request(experiment.model, [])), session.fewest_calls()
 
-    session = loop.run(rehearse())
-    steps = _steps(session, Request(experiment.model, []).output_tokens)
+    steps, fewest_calls = loop.run(rehearse())
     case, requests = engine.cases[0], {}
     for task in tasks:
         if isinstance(task.grader, PairwiseGrader | PassFailGrader):
             outputs = [rehearsal.outputs[variant.name, case.id, 0] for variant in task.variants]
             shown = outputs if task.grader.pairwise else outputs[:1]
             requests[task.grader.dimension.id] = task.grader.criterion.request(case, shown).messages
-    warnings = [*notes, *setup.notes]
+    warnings = [*notes, *setup.notes, *retiring(setup.models(engine), date.today())]
     limits = {"calls": experiment.max_calls, "cost": experiment.max_cost}
     if any(limit is not None and steps[name].sum() > limit for name, limit in limits.items()):
         warnings.append("This is over the budget, so the run may stop part way. Running again resumes it.")
@@ -219,17 +219,17 @@ def dry_run(
         plan,
         first_requests=setup.first_requests(case),
         unused_columns=setup.unused_columns,
-        fewest_calls=session.fewest_calls(),
+        fewest_calls=fewest_calls,
     )
 
 
-def _steps(session: _DryRun, answer_tokens: int) -> pd.DataFrame:
+def _steps(session: _DryRun, answering: Request) -> pd.DataFrame:
+    answer_tokens, _ = session.expected(answering, 0)
     rows: list[tuple[Any, ...]] = [(*step, 0, cached, 0, 0, 0.0) for step, cached in session.reused.items()]
     for request in session.unsent.values():
         read = request.input_tokens + str(request.messages).count(_STAND_IN) * answer_tokens
-        cost = price(request.model, read, request.output_tokens)
-        row = (request.judging, request.model.name, 1, 0, read, request.output_tokens, cost)
-        rows += [row] * session.most_calls(request)
+        written, cost = session.expected(request, read)
+        rows += [(request.judging, request.model.name, 1, 0, read, written, cost)] * session.most_calls(request)
     calls = pd.DataFrame(rows, columns=["step", "model", *_COUNTS, "cost"]).astype({"cost": float})
     calls["step"] = calls["step"].map({False: "answering", True: "judging"})
     unpriced = calls["cost"].isna().groupby([calls["step"], calls["model"]]).transform("any")
