@@ -84,6 +84,7 @@ class Engine:
     async def run(
         self, session: Session, *, stop_early: bool = False, seed: int = 0, require: Goal = "better"
     ) -> None:
+        session.timed = self._timed
         await self.answer_and_grade(session, stop_early=stop_early, seed=seed, goal=require)
         await self._keep_to_one_judge(session)
 

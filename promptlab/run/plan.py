@@ -186,7 +186,7 @@ def dry_run(
     tasks = [Task(task.variants, task.grader if task.grader.paid else Answered([])) for task in engine.tasks]
     rehearsal = Engine(engine.cases, tasks, engine.repeats)
 
-    async def rehearse() -> pd.DataFrame:
+    async def rehearse() -> tuple[pd.DataFrame, int | None]:
         async with _DryRun(experiment, refresh=refresh) as session:
             session.salt = "dry run" if fresh else ""
             await rehearsal.answer_and_grade(session)
