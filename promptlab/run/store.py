@@ -1,8 +1,8 @@
 """The one stored form of a run, as JSON Lines: a header, and then one line for each row of each frame."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -97,8 +97,18 @@ def _damaged(where: object) -> PromptlabError:
     )
 
 
+def _lines(path: Path) -> Sequence[str | bytes]:
+    """The limit on a file's size is not for what we wrote ourselves."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.peek().startswith(b'{"format":"promptlab-'):
+                    return file.readlines()
+    return read_text(path).split("\n")
+
+
 def read(path: Path) -> Saved:
-    lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines = [(number, line) for number, line in enumerate(_lines(path), 1) if line.strip()]
     with explaining_damage(f"{path} line 1"):
         header = json.loads(lines[0][1])
         if header["version"] > VERSION:
