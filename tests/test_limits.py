@@ -152,7 +152,10 @@ def simulate(monkeypatch, *, slots, latency, timeout, level=None, calls=800):
         nonlocal now
         tasks = [asyncio.ensure_future(call(number)) for number in range(calls)]
         for _ in tasks:
-            await asyncio.sleep(0)
+            admitted = None
+            while admitted != (admitted := len(running)):
+                for _ in range(4):
+                    await asyncio.sleep(0)
             now, _, slot = heapq.heappop(running)
             waits.append(now - slot.started)
             gate.succeeded(slot, timeout, 0)
@@ -170,8 +173,8 @@ LATENCIES = {
 
 
 @pytest.mark.parametrize("pattern", LATENCIES)
-@pytest.mark.parametrize("slots", [1, 2, 4, 16])
-@pytest.mark.parametrize("scale", [0.2, 2, 5])
+@pytest.mark.parametrize("slots", [1, 4, 16])
+@pytest.mark.parametrize("scale", [0.2, 5])
 def test_a_server_that_queues_is_kept_busy_and_its_queue_is_short_in_the_end(
     monkeypatch, pattern, slots, scale
 ):

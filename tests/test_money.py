@@ -105,6 +105,12 @@ def test_an_edit_is_never_judged_by_the_answers_from_before_it(varying, tmp_path
     assert varying().outputs.query("variant == 'candidate'")["text"].str.startswith("Bad").all()
 
 
+def test_a_run_that_gave_a_verdict_is_finished_though_a_call_failed(sdk_job, varying):
+    sdk_job.server.script = lambda call: failure(500) if "Question 3" in call.user else fair(call)
+    varying()
+    assert not varying().outputs.query("variant == 'candidate'")["cached"].any()
+
+
 def test_resuming_gives_a_crash_no_second_chance(varying, tmp_path):
     (tmp_path / "crash.log").touch()
     assert varying(20) is None

@@ -10,26 +10,32 @@ from itertools import islice
 from pathlib import Path
 from types import CodeType
 from typing import Any
+from zlib import crc32
 
 from promptlab.files import digest
 
 # What a run writes, or a notebook saves by itself. Any other file may hold the function's code or prompt.
 _WRITTEN = (".log", ".out", ".html", ".xml", ".ipynb", ".pyc", ".lock", "labels.jsonl")
 _LIBRARIES = ("site-packages", "node_modules", "__pycache__")
-_MOST_FILES = 20_000
+_MOST_FILES, _SMALL_FILE = 10_000, 100_000
 
 
 def stamp(function: Any, folder: Path, but: str) -> str:
-    """A hash of the function, the values that it names, and the folder's files ``but`` the experiment's."""
-    try:
-        state = re.sub(r" at 0x\w+", "", " ".join(_state(function, set())))
-    except Exception:  # A repr is the user's code too.
-        return uuid.uuid4().hex
-    return digest([state, sorted(islice(_files(folder, but), _MOST_FILES))])
+    """A hash of the function, the values that it names, and the project's files ``but`` the experiment's."""
+    project = next((up for up in [folder, *folder.resolve().parents] if (up / ".git").exists()), folder)
+    files = sorted(islice(_files(project, but), _MOST_FILES))
+    with suppress(Exception):  # A repr is the user's code too.
+        if len(files) < _MOST_FILES:
+            state = re.sub(r" at 0x\w+", "", " ".join(_state(function, set())))
+            return digest([state, list(map(_version, files))])
+    return uuid.uuid4().hex
 
 
 def _state(value: Any, seen: set[int]) -> Iterator[str]:
-    if id(value) in seen or inspect.ismodule(value):
+    if id(value) in seen:
+        return
+    if inspect.ismodule(value):
+        yield _version(Path(getattr(value, "__file__", None) or os.devnull))
         return
     seen.add(id(value))
     yield repr(value)
@@ -52,10 +58,15 @@ def _spelt(code: CodeType) -> str:
     return f"{code.co_code.hex()} {code.co_names} {constants}"
 
 
-def _files(folder: Path, but: str) -> Iterator[tuple[str, int, int]]:
-    for root, folders, names in os.walk(folder):
+def _files(project: Path, but: str) -> Iterator[Path]:
+    for root, folders, names in os.walk(project):
         folders[:] = [name for name in folders if not name.startswith(".") and name not in _LIBRARIES]
-        for path in (Path(root, name) for name in names if name != but and not name.endswith(_WRITTEN)):
-            with suppress(OSError):
-                if (found := path.stat()).st_size:
-                    yield str(path), found.st_size, found.st_mtime_ns
+        yield from (Path(root, name) for name in names if name != but and not name.endswith(_WRITTEN))
+
+
+def _version(file: Path) -> str:
+    with suppress(OSError):
+        found = file.stat()
+        if found.st_size:
+            return str(crc32(file.read_bytes()) if found.st_size < _SMALL_FILE else found.st_mtime)
+    return ""

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import importlib.util
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -14,6 +15,7 @@ import orjson
 
 from promptlab.errors import PromptlabError, Stopped
 from promptlab.inputs.settings import Model
+from promptlab.models.cache import Cache
 from promptlab.models.request import Reply, Request
 
 _MAKERS = ("gemini", "mistral", "xai", "deepseek", "groq", "dashscope", "moonshot", "zai")
@@ -103,6 +105,34 @@ def retiring(models: Iterable[Model], today: date) -> list[str]:
     ]
 
 
+class Usage:
+    """How long each kind of call's replies were in the last run, and their bill against the list."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._seen: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, request: Request, reply: Reply) -> None:
+        if (written := reply.output_tokens) is not None:
+            base = price(request.model, request.input_tokens, written) or 0
+            self._seen[request.kind].update(
+                {"calls": 1, "written": written, "base": base, "paid": reply.cost or 0}
+            )
+
+    def save(self) -> None:
+        for kind, seen in self._seen.items():
+            self._cache.note("usage", kind, seen)
+
+    def expected(self, request: Request, input_tokens: int) -> tuple[int, float | None]:
+        """The likely output tokens and cost."""
+        seen = self._cache.noted("usage", request.kind)
+        written = round(seen["written"] / seen["calls"]) if seen else request.output_tokens
+        cost = price(request.model, input_tokens, written)
+        if cost and seen and seen["base"] and seen["paid"]:
+            cost *= seen["paid"] / seen["base"]
+        return written, cost
+
+
 class Budget:
     """Sets aside each call's likely cost before it is sent, so that calls in flight cannot overshoot."""
 
@@ -110,7 +140,7 @@ class Budget:
         self._max_calls, self._max_cost = max_calls, max_cost
         self._calls, self._cost = 0, 0.0
         self._in_flight = 0
-        self._dearest: dict[tuple[str, bool], float] = {}
+        self._dearest: dict[str, float] = {}
         self._settled = asyncio.Event()
 
     def check_price(self, model: Model) -> None:
@@ -126,7 +156,7 @@ class Budget:
             over_calls = request.is_call and self._max_calls is not None and self._calls >= self._max_calls
             over_cost = self._max_cost is not None and self._cost + estimate > self._max_cost
             # Until one such call has been billed, its cost is a guess: send one at a time.
-            blind = estimate > 0 and self._in_flight > 0 and _kind(request) not in self._dearest
+            blind = estimate > 0 and self._in_flight > 0 and request.kind not in self._dearest
             if not (over_calls or over_cost or blind):
                 break
             if not self._in_flight:
@@ -146,15 +176,11 @@ class Budget:
         self._in_flight -= 1
         self._cost += 0 if cost is None else cost - reserved
         if cost != 0 or not reserved:
-            self._dearest[_kind(request)] = max(cost or 0, self._dearest.get(_kind(request), 0))
+            self._dearest[request.kind] = max(cost or 0, self._dearest.get(request.kind, 0))
         self._settled.set()
 
     def _estimate(self, request: Request) -> float:
         if self._max_cost is None:
             return 0.0
         listed = price(request.model, request.input_tokens, request.output_tokens) or 0
-        return max(listed, self._dearest.get(_kind(request), 0))
-
-
-def _kind(request: Request) -> tuple[str, bool]:
-    return request.model.name, request.judging
+        return max(listed, self._dearest.get(request.kind, 0))

@@ -17,6 +17,8 @@ from promptlab.models.request import CallError, Reply, Request, Sender, own_serv
 
 FIRST_LEVEL, HOSTED_CAP = 32, 256
 _FIRST_GROWTH, _GROWTH, _CAREFUL_GROWTH = 32.0, 4.0, 1.25
+# Calls are let go a few at a time, so that the first are on their way while the rest are prepared.
+_BURST = 8
 _DEFAULT_PAUSE, _LONGEST_PAUSE = 0.25, 20.0
 
 
@@ -51,9 +53,10 @@ class Limiter:
     ) -> None:
         self.limit = self._held = min(cap, level or FIRST_LEVEL) if adaptive else cap
         self.slowest = 0.0
-        self._cap, self._adaptive, self._growth = cap, adaptive, _GROWTH if level else _FIRST_GROWTH
+        self._cap, self._adaptive = cap, adaptive
+        self._growth = _GROWTH if self.limit < FIRST_LEVEL else _FIRST_GROWTH
         self._per_call, self._per_token = 60 / (rpm or inf), 60 / (tpm or inf)
-        self._in_flight = self._epoch = self._refusals = 0
+        self._in_flight = self._epoch = self._refusals = self._burst = 0
         self._waiting: list[tuple[float, int, int, asyncio.Future[Slot]]] = []
         self._arrivals = itertools.count()
         self._samples: list[_Sample] = []
@@ -144,20 +147,19 @@ class Limiter:
     def _admit(self) -> None:
         while self._waiting and self._in_flight < self.limit:
             now = time.monotonic()
-            if (
-                not self._waiting[0][3].cancelled()
-                and (wait := max(self._paused_until, self._paced_until) - now) > 0
-            ):
+            wait = max(self._paused_until, self._paced_until) - now
+            if (wait > 0 or self._burst >= _BURST) and not self._waiting[0][3].cancelled():
                 self._timer = self._timer or asyncio.get_running_loop().call_later(wait, self._wake)
                 return
             _, _, tokens, turn = heapq.heappop(self._waiting)
             if not turn.cancelled():
                 self._in_flight += 1
+                self._burst += 1
                 self._paced_until = now + max(self._per_call, tokens * self._per_token)
                 turn.set_result(Slot(self._epoch, self.limit, self._in_flight, now, time.process_time()))
 
     def _wake(self) -> None:
-        self._timer = None
+        self._timer, self._burst = None, 0
         self._admit()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import inspect
 import os
 import sys
@@ -17,6 +18,7 @@ from promptlab.models.budget import Spend
 T = TypeVar("T")
 
 _OPEN_FILES = 4096
+_SELDOM = (50_000, 20, 100)
 _loops: dict[tuple[int, str], asyncio.AbstractEventLoop] = {}
 _unheard_from: set[asyncio.AbstractEventLoop] = set()
 _starting = threading.Lock()
@@ -91,9 +93,10 @@ def run(work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
         tasks.append(loop.create_task(work))
         tasks[0].add_done_callback(lambda _: ended.set())
 
+    cancels, escaping, usual = 0, None, gc.get_threshold()
+    gc.set_threshold(*_SELDOM)  # With hundreds of calls in flight, collecting takes a third of the time.
     # Nothing waits outside the guarded loop below, where an interrupt would leave the work running.
     loop.call_soon_threadsafe(start)
-    cancels, escaping = 0, None
     while not ended.is_set():
         try:
             if cancels < monitor.stops:
@@ -105,6 +108,8 @@ def run(work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
             escaping = escaping or error
             monitor.stop()
             monitor.show = monitor.show if isinstance(error, KeyboardInterrupt) else lambda monitor: None
+    if usual != _SELDOM:
+        gc.set_threshold(*usual)
     if escaping:
         raise escaping
     if tasks[0].cancelled():

@@ -61,6 +61,11 @@ class Request:
         return digest([*parts, self.repeat, self.salt], 64)
 
     @cached_property
+    def kind(self) -> str:
+        """Calls of one kind cost about the same."""
+        return digest([self.model.name, self.model.settings, self.judging])
+
+    @cached_property
     def input_tokens(self) -> int:
         """An estimate, at four bytes a token."""
         return (

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from promptlab.errors import PromptlabError
 from promptlab.files import digest, state_folder
 from promptlab.inputs.settings import Model
-from promptlab.models.budget import Budget, price
+from promptlab.models.budget import Budget, Usage, price
 from promptlab.models.cache import RESUME_WITHIN, Cache
 from promptlab.models.limits import RETRIES, Endpoint, Slot, retrying
 from promptlab.models.loop import Monitor, in_thread, together
@@ -66,11 +66,7 @@ class Session:
         refresh: bool = False,
         local: Local | None = None,
     ) -> None:
-        """With ``refresh``, every call is made again, once, whatever the cache holds, unless an
-        unfinished refresh has made it already.
-
-        ``local`` runs the keyless models.
-        """
+        """``refresh`` makes every call again, once, and resumes. ``local`` runs the keyless models."""
         self.monitor, self._models, self._budget, self._dask = monitor, models, budget, dask
         self.cache = Cache(state_folder(folder))
         self._claims = self.cache.path.resolve().with_name("claims.lock")
@@ -88,9 +84,8 @@ class Session:
         self._refreshed = f"refresh {digest([model.name for model in models])}"
         self._progress: set[str] = set()
         """The topics of the notes that let this run resume."""
-        self._owed: set[str] = set()
-        """The calls that a later run may yet get a reply to."""
-        self._usage: dict[str, Counter[str]] = {}
+        self._owed, self._halted = 0, False
+        self.usage = Usage(self.cache)
         self._versions: set[str | None] = set()
         self._refresh = refresh
         self._local = local
@@ -126,26 +121,17 @@ class Session:
             self._remote.close()
             # A full disk has its own error, and a note is not worth a second one.
             with closing(self.cache), suppress(PromptlabError):
-                self._leave_notes(finished=not self._owed and kind is not asyncio.CancelledError)
+                self._leave_notes(stopped=self._halted or kind is asyncio.CancelledError)
 
-    def _leave_notes(self, *, finished: bool) -> None:
-        if finished:
+    def _leave_notes(self, *, stopped: bool) -> None:
+        # A run with few enough cases missing gives a verdict, and the next one must not live on its answers.
+        if not stopped and self._owed <= self.monitor.total / 10:
             for topic in self._progress:
                 self.cache.forget(topic)
         for address, known in self._endpoints.items():
             if known.limiter.slowest and not self.timed:
                 self.cache.note("level", digest(address), known.limiter.level)
-        for kind, usage in self._usage.items():
-            self.cache.note("usage", kind, usage)
-
-    def expected(self, request: Request, input_tokens: int) -> tuple[int, float | None]:
-        """The likely output tokens and cost of a call, going by the last run that made such calls."""
-        seen = self.cache.noted("usage", _kind(request))
-        written = round(seen["written"] / seen["calls"]) if seen else request.output_tokens
-        cost = price(request.model, input_tokens, written)
-        if cost and seen and seen["listed"] and seen["paid"]:
-            cost *= seen["paid"] / seen["listed"]
-        return written, cost
+        self.usage.save()
 
     async def each(self, items: Sequence[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
         """Do the work for every item, and once more at the end for those whose calls failed in passing."""
@@ -159,6 +145,7 @@ class Session:
 
             async def worker() -> None:
                 for turn in remaining:
+                    turn.worth_another_try = False
                     _turn.set(turn)
                     result = await work(items[turn.rank])
                     self.monitor.done += turn.rank not in results
@@ -173,6 +160,7 @@ class Session:
         if all(known.healthy for known in self._endpoints.values()):
             self._retries = 0
             await run_all([turn for turn in turns if turn.worth_another_try])
+        self._owed += sum(turn.worth_another_try for turn in turns)
         return [results[turn.rank] for turn in turns]
 
     async def ask(self, request: Request, reply: Schema = None, *, refresh: bool = False) -> Reply:
@@ -191,17 +179,15 @@ class Session:
             return stored
         self._asking[key] = asyncio.Event()
         try:
-            self._owed.discard(key)
             return await self.fetch(request, reply)
         except CallError as error:
             if error.kind == "permanent":
                 self._failed[key] = error
             else:
-                self._owed.add(key)
                 _turn.get(_Turn(0)).worth_another_try = True
             raise
         except PromptlabError:
-            self._owed.add(key)
+            self._halted = True
             raise
         finally:
             self._asking.pop(key).set()
@@ -343,7 +329,8 @@ class Session:
             self._budget.settle(original, reserved, cost, counts=counts)
             known.limiter.release()
             if billed and request.is_call:
-                self._book(original, billed)
+                self.monitor.spend.add(billed)
+                self.usage.add(original, billed)
         parsed = self._parse(reply, request, schema) if schema else None
         if reply.unanswered:
             raise CallError(
@@ -371,13 +358,6 @@ class Session:
             cost=cost,
             dropped=", ".join(sorted(original.settings.keys() - request.settings.keys())),
         )
-
-    def _book(self, request: Request, reply: Reply) -> None:
-        self.monitor.spend.add(reply)
-        if reply.output_tokens is not None:
-            listed = price(request.model, request.input_tokens, reply.output_tokens) or 0
-            seen = {"calls": 1, "written": reply.output_tokens, "listed": listed, "paid": reply.cost or 0}
-            self._usage.setdefault(_kind(request), Counter()).update(seen)
 
     def _parse(self, reply: Reply, request: Request, schema: type[BaseModel]) -> BaseModel:
         if reply.truncated:
@@ -410,7 +390,3 @@ class Session:
             level = 1 if self.timed else self.cache.noted("level", digest(address))
             self._endpoints[address] = Endpoint(roles or [model], self._sender(model), level)
         return self._endpoints[address]
-
-
-def _kind(request: Request) -> str:
-    return digest([request.model.name, request.model.settings, request.judging])

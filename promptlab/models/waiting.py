@@ -22,6 +22,7 @@ async def deadline(queue: str, seconds: float) -> AsyncIterator[None]:
     """A timeout that starts again whenever a call ahead of this one in the queue is served."""
     clock, served = asyncio.get_running_loop(), _served[queue]
     started = clock.time()
+    timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer
