@@ -224,11 +224,11 @@ def dry_run(
 
 
 def _steps(session: _DryRun, answering: Request) -> pd.DataFrame:
-    answer_tokens, _ = session.expected(answering, 0)
+    answer_tokens, _ = session.usage.expected(answering, 0)
     rows: list[tuple[Any, ...]] = [(*step, 0, cached, 0, 0, 0.0) for step, cached in session.reused.items()]
     for request in session.unsent.values():
         read = request.input_tokens + str(request.messages).count(_STAND_IN) * answer_tokens
-        written, cost = session.expected(request, read)
+        written, cost = session.usage.expected(request, read)
         rows += [(request.judging, request.model.name, 1, 0, read, written, cost)] * session.most_calls(request)
     calls = pd.DataFrame(rows, columns=["step", "model", *_COUNTS, "cost"]).astype({"cost": float})
     calls["step"] = calls["step"].map({False: "answering", True: "judging"})
