@@ -19,14 +19,20 @@ _claims: dict[Path, tuple[int, set[int]]] = {}
 
 @asynccontextmanager
 async def deadline(queue: str, seconds: float) -> AsyncIterator[None]:
-    """A timeout that starts again whenever a call ahead of this one in the queue is served."""
+    """A timeout that starts again whenever a call ahead of this one in the queue is served.
+
+    Not every queue is fair, so a later call counts too if it was slow enough to have stood in one.
+    """
     clock, served = asyncio.get_running_loop(), _served[queue]
     started = clock.time()
     timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer
-        moved = max((ended for began, ended in served if began <= started + _SAME_BURST), default=started)
+        queued = (
+            end for began, end in served if began <= started + _SAME_BURST or end - began > seconds / 10
+        )
+        moved = max(queued, default=started)
         if moved + seconds > clock.time():
             timer = clock.call_at(moved + seconds, check)
         else:
