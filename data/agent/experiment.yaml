@@ -4,7 +4,7 @@ cases: cases.jsonl
 baseline: {file: prompts/v1.md}
 candidate: {file: prompts/v2.md}
 model:
-  name: openai/gpt-4o-2024-08-06
+  name: openai/gpt-5.4-2026-03-05
   max_tokens: 200
   tools:
     - type: function

@@ -5,5 +5,5 @@ candidate: {file: prompts/v2.md}
 intent: Shorter answers that stay correct and kind, in the support chat.
 
 # The keyless local models grade length, completeness and faithfulness. Change this one line to a
-# hosted model, such as {name: openai/gpt-4o-2024-08-06}, and tone and relevance are graded too.
+# hosted model, such as {name: openai/gpt-5.4-2026-03-05}, and tone and relevance are graded too.
 model: {name: local, max_tokens: 96}

@@ -229,7 +229,9 @@ def _steps(session: _DryRun, answering: Request) -> pd.DataFrame:
     for request in session.unsent.values():
         read = request.input_tokens + str(request.messages).count(_STAND_IN) * answer_tokens
         written, cost = session.usage.expected(request, read)
-        rows += [(request.judging, request.model.name, 1, 0, read, written, cost)] * session.most_calls(request)
+        rows += [(request.judging, request.model.name, 1, 0, read, written, cost)] * session.most_calls(
+            request
+        )
     calls = pd.DataFrame(rows, columns=["step", "model", *_COUNTS, "cost"]).astype({"cost": float})
     calls["step"] = calls["step"].map({False: "answering", True: "judging"})
     unpriced = calls["cost"].isna().groupby([calls["step"], calls["model"]]).transform("any")
