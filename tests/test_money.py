@@ -1,7 +1,9 @@
 """Every billed call is counted, and none is paid for twice."""
 
 import os
+import sqlite3
 import threading
+from contextlib import closing
 
 import pytest
 from aiohttp import web
@@ -103,6 +105,14 @@ def test_an_edit_is_never_judged_by_the_answers_from_before_it(varying, tmp_path
     assert varying(20) is None
     (tmp_path / file).write_text(text)
     assert varying().outputs.query("variant == 'candidate'")["text"].str.startswith("Bad").all()
+
+
+def test_a_functions_answers_do_not_outlive_six_hours(varying, tmp_path):
+    """A service behind the function can change with no trace in its code."""
+    assert varying(20) is None
+    with closing(sqlite3.connect(tmp_path / ".promptlab/cache.sqlite")) as database, database:
+        database.execute("UPDATE notes SET time = time - 6 * 3600")
+    assert not varying().outputs.query("variant == 'candidate'")["cached"].any()
 
 
 def test_a_run_that_gave_a_verdict_is_finished_though_a_call_failed(sdk_job, varying):

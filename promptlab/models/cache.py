@@ -26,7 +26,6 @@ MIGRATIONS = [
         "CREATE TABLE unfinished (run TEXT PRIMARY KEY, salt TEXT NOT NULL, started REAL NOT NULL)",
     ],
     # Replies gain their message and time, and secrets become markers. Earlier rows are mended when read.
-    [],
     ["CREATE TABLE notes (topic TEXT, key TEXT, value TEXT NOT NULL, time REAL, PRIMARY KEY (topic, key))"],
 ]
 RESUME_WITHIN = 6 * 3600

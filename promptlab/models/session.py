@@ -229,7 +229,7 @@ class Session:
             return await call()
         self._progress.add(topic)
         key = digest([key, self.salt, self._refresh], 64)
-        kept = None if key in self._fetched else self.cache.noted(topic, key)
+        kept = None if key in self._fetched else self.cache.noted(topic, key, RESUME_WITHIN)
         self._fetched.add(key)
         if isinstance(kept, str):
             raise CallError(kept)

@@ -51,6 +51,7 @@ INSERT INTO "replies" VALUES('b785d22440542c4a64cef86afa53186dee7f89b3021c91122c
 INSERT INTO "replies" VALUES('5fe0ea4db2aeda87268186c0bc38bad0496b1496641e0fca166c3b467d73a0f9',NULL,'{"text":"{\"similarity_score\": 0.9, \"justification\": \"Same.\", \"drift_flag\": false, \"drift_reason\": null}","model":"judge","input_tokens":100,"output_tokens":20,"cached_tokens":0,"cost":null,"latency":0.01896380500011219,"truncated":false,"dropped":"","cached":false,"message":{"role":"assistant","content":"{\"similarity_score\": 0.9, \"justification\": \"Same.\", \"drift_flag\": false, \"drift_reason\": null}"},"time":1799085786.5768151,"parsed":null}');
 INSERT INTO "replies" VALUES('58e8390bef7039a83b8d9a5db68ad015e4d60c88f5779237767b46761e179408',NULL,'{"text":"{\"similarity_score\": 0.9, \"justification\": \"Same.\", \"drift_flag\": false, \"drift_reason\": null}","model":"judge","input_tokens":100,"output_tokens":20,"cached_tokens":0,"cost":null,"latency":0.01811613200015927,"truncated":false,"dropped":"","cached":false,"message":{"role":"assistant","content":"{\"similarity_score\": 0.9, \"justification\": \"Same.\", \"drift_flag\": false, \"drift_reason\": null}"},"time":1799085786.5772762,"parsed":null}');
 CREATE TABLE unfinished (run TEXT PRIMARY KEY, salt TEXT NOT NULL, started REAL NOT NULL);
+CREATE TABLE notes (topic TEXT, key TEXT, value TEXT NOT NULL, time REAL, PRIMARY KEY (topic, key));
 CREATE INDEX salted ON replies (salt) WHERE salt IS NOT NULL;
 COMMIT;
 PRAGMA user_version = 2;
