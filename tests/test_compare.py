@@ -376,3 +376,13 @@ def test_awkward_answers_are_shown_literally(write_experiment):
     assert answer in repr(sample)
     assert "&lt;/script&gt; Is 1&lt;2?" in sample._repr_html_()
     assert "</script>" not in pl.diff_prompts("Hello.", answer)._repr_html_()
+
+
+def test_the_next_step_can_be_pasted_into_a_shell(server, tmp_path, monkeypatch):
+    server.script = fair
+    (tmp_path / "my prompts").mkdir()
+    path = tmp_path / "my prompts" / "$(date).yaml"
+    keys = stored_answers(30, "good {}", "bad {}") | {"judge": server.model("judge"), "dimensions": [QUALITY]}
+    path.write_text(json.dumps(keys))
+    monkeypatch.chdir(tmp_path)
+    assert "promptlab explain 'my prompts/$(date).yaml'" in repr(compare(path))

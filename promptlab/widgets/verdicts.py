@@ -73,7 +73,7 @@ class TablePanel(Panel):
             self._slices.show()
         # A label from the list of failures changes no figure, and the plots take a second.
         elif figures != self._drawn:
-            self._table.show(*result.statistics(), *next_step(result))
+            self._table.show(*result.statistics(), *next_step(result, command=False))
             self.rival.mirror(result.candidate, list(result.by_candidate))
             self.column.relist([_NO_CHOICE, *result.browser.columns])
             self._slice()

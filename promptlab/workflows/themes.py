@@ -1,6 +1,7 @@
 """Themes as they are kept and shown, and the next step that fits a verdict."""
 
 import json
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,30 +75,39 @@ def wants_cases(result: Pair) -> bool:
     return result.decision in ("INCONCLUSIVE", "INSUFFICIENT_EVIDENCE") and not broken
 
 
-def next_step(result: Pair) -> list[Block]:
+def next_step(result: Pair, *, command: bool = True) -> list[Block]:
     if result.decision == "BETTER" or not result.about.sources:
         return []
-    return [Text(f"Next: {_step(result)}")]
+    advice, arguments = _step(result)
+    if command and arguments:
+        return [Text(f"Next: {advice}: {shlex.join(['promptlab', *arguments])}")]
+    return [Text(f"Next: {advice}.")]
 
 
-def _step(result: Pair) -> str:
-    about = result.about
-    file = about.experiment
-    chosen = f'{file} --candidate "{result.candidate}"' if len(result.candidates) > 1 else file
+def _typed_path(result: Pair) -> str:
+    """The experiment's file from the working folder. Outside it, the name alone: a report is passed on."""
+    name = result.about.experiment
+    for folder in result.path.resolve().parents if result.path else ():
+        if folder.name == ".promptlab" and folder.parent.is_relative_to(Path.cwd()):
+            return str(folder.parent.relative_to(Path.cwd()) / name)
+    return name
+
+
+def _step(result: Pair) -> tuple[str, list[str]]:
+    about, file = result.about, _typed_path(result)
+    chosen = [file, "--candidate", result.candidate] if len(result.candidates) > 1 else [file]
     judge = about.judge or about.models.get(result.candidate) or {"name": "local"}
     writes = judge["name"].split("/")[0] != "local"
     old, new = (about.prompts.get(side) for side in (result.baseline, result.candidate))
     worse = [name for name, finding in result.findings.items() if finding.raw.verdict == "WORSE"]
     if any(finding.tally.too_many_missing for finding in result.findings.values()):
-        return "run again, to fill in what is missing."
+        return "run again, to fill in what is missing", []
     if wants_cases(result):
-        return (
-            f"add more cases, or have some written: promptlab cases {file}" if writes else "add more cases."
-        )
+        return ("add more cases, or have some written", ["cases", file]) if writes else ("add more cases", [])
     if writes and new is not None and (result.decision == "TIED" or saved_themes(result)):
-        return f"search for a better prompt: promptlab improve {chosen}"
+        return "search for a better prompt", ["improve", *chosen]
     if worse and old is not None and new is not None and len(split_edits(old, new)) > 1:
-        return f'find the edit that did the harm: promptlab blame {chosen} --dimension "{worse[0]}"'
+        return "find the edit that did the harm", ["blame", *chosen, "--dimension", worse[0]]
     if writes:
-        return f"see how the answers differ: promptlab explain {chosen}"
-    return "read the answers, change the candidate, and run again."
+        return "see how the answers differ", ["explain", *chosen]
+    return "read the answers, change the candidate, and run again", []
