@@ -95,3 +95,18 @@ def test_a_model_that_repeats_itself_is_given_up_on(no_cases, server):
     server.script = lambda call: {"cases": [{"input": "Where is my order?", "kind": "ordinary"}]}
     assert "Wrote 1 of 30 cases" in repr(pl.generate_cases(path, 30, progress=False))
     assert len(server.calls) == 10
+
+
+@pytest.mark.parametrize("out", ["new.csv", "new.jsonl"])
+def test_what_a_prompt_loops_over_is_decoded_and_must_fill_it(no_cases, server, out):
+    path = no_cases(candidate={"text": "{% for order in orders %}{{order.item}};{% endfor %} {{note}}"})
+    tent, stove = [{"item": "tent"}], [{"item": "stove"}, {"item": "mug"}]
+    written = {"Late?": json.dumps(tent), "Refund": "a tent", "Broken": '[{"name": "x"}]', "Cancel": stove}
+    cases = [{"input": text, "orders": orders, "note": "[1]"} for text, orders in written.items()]
+    server.script = lambda call: {"cases": cases} if "test case" in call.user else fair(call)
+    found = pl.generate_cases(path, 4, path.parent / out, progress=False)
+    assert found.cases["orders"].tolist() == [tent, stove]
+    assert found.cases["note"].tolist() == ["[1]", "[1]"]
+    assert "stove" in found.to_html()
+    pl.compare(path, progress=False)
+    assert {call.system for call in asked(server, "writer")} >= {"tent; [1]", "stove;mug; [1]"}

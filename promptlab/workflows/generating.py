@@ -6,19 +6,20 @@ from dataclasses import asdict, dataclass
 from itertools import count as counting
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
-from pydantic import Field, create_model
+from pydantic import BeforeValidator, Field, create_model
 
-from promptlab.cases.cells import as_text
+from promptlab.cases.cells import as_text, structured
+from promptlab.cases.loading import read_cases
 from promptlab.cases.roles import named_like
 from promptlab.cases.tables import find_column, read_table
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, check_writable, export, write_atomically
 from promptlab.inputs.editing import edit
 from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
-from promptlab.inputs.prompts import placeholders
+from promptlab.inputs.prompts import Template, placeholders
 from promptlab.models.budget import Spend
 from promptlab.models.loop import Monitor
 from promptlab.models.replies import StrictReply
@@ -33,6 +34,7 @@ from promptlab.run.setup import Setup
 from promptlab.workflows.writing import request, with_step, writer
 
 Row = dict[Any, Any]
+_Text = Annotated[str, BeforeValidator(as_text)]
 
 _KINDS = {
     "ordinary": "what real users send every day",
@@ -57,7 +59,7 @@ class GeneratedCases(Presentable):
         shown = self.cases.drop(columns="generated")
         done = f"Wrote {len(shown):,} of {count(self.asked, 'case')} to {self.path}, with no near-duplicates."
         review = "A model wrote them. Read them, delete what no user would send, and add any references."
-        table = Table(list(shown.columns), shown.to_numpy().tolist())
+        table = Table(list(shown.columns), shown.map(as_text).to_numpy().tolist())
         return [table, Text(f"{done} {review}"), Text(f"This run: {self.spend}.", "quiet")]
 
 
@@ -90,18 +92,24 @@ class _Author:
         if not self.known and not any(text for _, text in self.task):
             raise PromptlabError(f"{experiment.name}: no prompt tells the task. Give it in `instructions`.")
         self.task += [("quality_to_test", dimension.description) for dimension in experiment.dimensions]
-        fields: dict[str, Any] = {f"f{i}": (str, Field(alias=key)) for i, key in enumerate(self.columns)}
-        case = create_model("Case", __base__=StrictReply, **fields, kind=(str, ""))
+        # The input comes last, since a small model takes whatever follows it for the reply.
+        self.keys = sorted(self.columns, key=lambda key: key == "input")
+        fields: dict[str, Any] = {f"f{i}": (_Text, Field(alias=key)) for i, key in enumerate(self.keys)}
+        case = create_model("Case", __base__=StrictReply, test_subject=(str, ""), **fields, kind=(str, ""))
         self.form = create_model("cases", __base__=StrictReply, cases=(list[case], ...))  # type: ignore[valid-type]
 
     def request(self, kind: str, n: int, turn: int, known: list[Row]) -> Request:
-        example = json.dumps({"cases": [dict.fromkeys(self.columns, "...") | {"kind": kind}] * min(n, 2)})
+        shapes = [
+            {"test_subject": f"{i + 1}. ...", **dict.fromkeys(self.keys, "..."), "kind": kind}
+            for i in range(min(n, 3))
+        ]
         lines = [
             f"Write {count(n, 'new test case')} for the assistant that runs on this prompt, each on another "
             "subject, and none on a subject that is covered. Aim at what a change to the prompt could break.",
+            '"test_subject" is the number of the case, and its subject in two words.',
+            *(self._meaning(key) for key in self.keys),
             f"Every case is {kind}: {_KINDS[kind]}.",
-            *(self._meaning(key) for key in self.columns),
-            f"Reply with one JSON object, whose list has {count(n, 'case')}:\n{example}",
+            f"Reply with one JSON object on one line. Go on to case {n}:\n{json.dumps({'cases': shapes})}",
         ]
         # Only their longest words, since a small model copies whole cases that it is shown.
         words = (re.findall(r"\w{1,30}", as_text(next(iter(row.values())))) for row in known[-_RECALLED:])
@@ -113,12 +121,28 @@ class _Author:
     def _meaning(self, key: str) -> str:
         if key == "input":
             return '"input" is the very message that the user sends, in their own voice.'
+        if self._is_nested(key):
+            return f'"{key}" is a JSON list or object, with every field that the prompt takes from it.'
         lines = (line for _, text in self.task for line in text.splitlines() if "{" in line and key in line)
         return (
             f'"{key}" is what the assistant is given in this line of its prompt: {next(lines, key)[:200]} '
-            "Invent it in full, with specific facts, and as JSON if the prompt loops over it. It is never a "
-            "question or a reply to the user."
+            "Invent it, briefly and with specific facts and figures. It is never a question or a reply."
         )
+
+    def _is_nested(self, key: str) -> bool:
+        """Whether a prompt loops over it, or takes a field of it."""
+        use = rf"\{{[{{%][^{{}}]*(\bfor\b[^{{}}]*\bin +{re.escape(key)}\b|\b{re.escape(key)}[.\[])"
+        return any(re.search(use, text or "") for text in self.setup.prompts.values())
+
+    def _fills(self, cells: Row) -> bool:
+        """One case that a prompt cannot be filled from would stop every run."""
+        try:
+            frame = read_cases([cells], {}, placed=list(cells))
+            for text in self.setup.prompts.values():
+                Template(text or "", frame, "the prompt")
+        except PromptlabError:
+            return False
+        return True
 
     async def write(self, session: Session) -> list[Row]:
         """One call after another, so that each knows what the last one wrote."""
@@ -133,11 +157,12 @@ class _Author:
                 asked = self.request(kind, min(goal - len(rows), _AT_ONCE), next(turns), known)
                 fruitless += 1
                 for case in (await session.ask(asked, reply=self.form)).parsed.cases:
-                    row = case.model_dump(by_alias=True, exclude={"kind"})
-                    if len(rows) < goal and _is_new(new := _trigrams(row), prints):
+                    texts = case.model_dump(by_alias=True)
+                    row = {k: structured(texts[k]) if self._is_nested(k) else texts[k] for k in self.columns}
+                    cells = {column: row[key] for key, column in self.columns.items()}
+                    if len(rows) < goal and _is_new(new := _trigrams(row), prints) and self._fills(cells):
                         prints.append(new)
                         known.append(row)
-                        cells = {column: row[key] for key, column in self.columns.items()}
                         rows.append({"kind": case.kind or kind, **cells, "generated": "yes"})
                         session.monitor.done, fruitless = len(rows), 0
         return rows
@@ -185,7 +210,7 @@ def generate_cases(
     except CallError as error:
         raise PromptlabError(f"The judge could not write cases: {error} Run again to go on.") from None
     if not rows:
-        raise PromptlabError("The judge wrote no case that is new. Try another model as the `judge`.")
+        raise PromptlabError("The judge wrote no new case that fills the prompts. Try another `judge`.")
     export(path, _text(rows, path))
     if experiment.cases is None and experiment.path:
         whole = path.absolute()
