@@ -71,7 +71,7 @@ class Attempt:
 
 
 class History(Presentable):
-    """``history[3]`` is the third attempt, and ``history[-1]`` the latest."""
+    """``history[3]`` is the third attempt, and ``history[-1]`` the latest that is no round of a search."""
 
     title = "History"
 
@@ -85,11 +85,12 @@ class History(Presentable):
         return iter(self.attempts)
 
     def __getitem__(self, number: int) -> Attempt:
-        if not 0 < abs(number) <= len(self.attempts):
+        found = [attempt for attempt in self.attempts if number > 0 or attempt.kind != "search"]
+        if not 0 < abs(number) <= len(found):
             raise PromptlabError(
-                f"There is no attempt {number}. The history has {len(self.attempts)}, counted from 1."
+                f"There is no attempt {number}. The history has {len(found)}, counted from 1."
             )
-        return self.attempts[number - (number > 0)]
+        return found[number - (number > 0)]
 
     @property
     def summary(self) -> pd.DataFrame:

@@ -32,7 +32,8 @@ def load_run(
     experiment = as_experiment(source)
     attempts = history(experiment)
     # An older run must not pass for the latest one.
-    paths = [*attempts.unreadable, *(each.path for each in attempts if kind in ("", each.kind))]
+    wanted = [each for each in attempts if kind in ("", each.kind) and each.kind != "search"]
+    paths = [*attempts.unreadable, *(each.path for each in wanted)]
     if not paths:
         raise PromptlabError(f"{experiment.name} has no saved {kind or 'run'}. Run it first.")
     run = _open(max(paths) if attempt == -1 else attempts[attempt].path)
