@@ -1,6 +1,6 @@
 """`improve` and `explain` in a simulated world, and the gepa library in the same world.
 
-    python benchmarks/improve.py {faults,judged-guard,nothing,harmful,gepa,themes} [RUNS]
+    python benchmarks/improve.py {faults,judged-guard,nothing,harmful,gepa,themes} [RUNS] [FIRST_SEED]
 
 `gepa` needs `pip install gepa`.
 """
@@ -54,11 +54,11 @@ def improved(name, seed):
     return trail, (found.prompt is not None, harmful, trail[-1][1], world.calls - test, test)
 
 
-def improving(name, runs):
-    trails, rows = zip(*(improved(name, seed) for seed in range(runs)), strict=True)
+def improving(name, seeds):
+    trails, rows = zip(*(improved(name, seed) for seed in seeds), strict=True)
     confirmed, harmful, gain, search, test = map(mean, zip(*rows, strict=True))
     print(
-        f"{name}, {runs} runs: confirmed {confirmed:.1%}, a harmful prompt offered {harmful:.1%}, "
+        f"{name}, {len(seeds)} runs: confirmed {confirmed:.1%}, a harmful prompt offered {harmful:.1%}, "
         f"true gain {100 * gain:.1f} points, {search:.0f} calls to search and {test:.0f} to test; "
         f"{curve(trails)}"
     )
@@ -115,14 +115,14 @@ def by_gepa(seed, validation):
     return trail
 
 
-def against_gepa(runs):
+def against_gepa(seeds):
     for validation in (16, 30, 45):
-        print(f"gepa, {validation} validation cases; {curve([by_gepa(n, validation) for n in range(runs)])}")
+        print(f"gepa, {validation} validation cases; {curve([by_gepa(n, validation) for n in seeds])}")
 
 
-def explaining(runs):
+def explaining(seeds):
     covered, found, false = [], [], []
-    for seed in range(runs):
+    for seed in seeds:
         world = World(seed)
         mended = "\n".join([START, *(f"Never {fault}." for fault in world.planted)])
         themes = run(pl.explain, world, world.experiment() | {"baseline": {"text": mended}}).themes
@@ -133,14 +133,16 @@ def explaining(runs):
             found.append(bool(theme and theme.confirmed))
             covered.append(bool(theme and theme.ci95[0] <= truth <= theme.ci95[1]))
     print(
-        f"themes, {runs} runs: found with the true difference inside the interval {mean(covered):.1%}, "
+        f"themes, {len(seeds)} runs: found with the true difference inside the interval {mean(covered):.1%}, "
         f"confirmed {mean(found):.1%}, runs that confirm an empty theme {mean(false):.1%}"
     )
 
 
 if __name__ == "__main__":
     which, runs = sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 100
+    first = int(sys.argv[3]) if len(sys.argv) > 3 else 0
+    seeds = range(first, first + runs)
     if which in WORLDS:
-        improving(which, runs)
+        improving(which, seeds)
     else:
-        {"gepa": against_gepa, "themes": explaining}[which](runs)
+        {"gepa": against_gepa, "themes": explaining}[which](seeds)

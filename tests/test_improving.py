@@ -198,3 +198,19 @@ def test_an_edit_keeps_its_shape_and_copies_no_case(added, why):
     assert why in found
     assert bool(found) == bool(why)
     assert "plan" in refusal(setup, old, "Help.", setup.cases)
+
+
+def test_a_dropped_edit_is_in_the_history_but_is_never_the_latest_run(world):
+    path = world(40, harmful=1, keys={"baseline": {"text": MENDED}})
+    pl.improve(pl.Experiment.load(path).replace(baseline={"text": START}), progress=False)
+    with pytest.raises(pl.PromptlabError, match="no saved run"):
+        pl.load_run(path)
+    with pytest.raises(pl.PromptlabError, match="no attempt"):
+        pl.promote(path)
+    mine = pl.compare(path, progress=False)
+    pl.improve(world(45, harmful=1, keys={"baseline": {"text": START}}), progress=False)
+    *_, last = pl.history(path)
+    assert last.kind == "search"
+    assert "Say more." in pl.load_run(path, last.number).about.prompts[last.candidate]
+    assert pl.load_run(path).path == pl.history(path)[-1].path == mine.path
+    assert pl.promote(path).baseline.text == START

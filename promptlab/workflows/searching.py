@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Answered
@@ -23,10 +23,10 @@ from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.evidence import Tagger, evidence, failing, propose_themes, shows
 from promptlab.workflows.rewriting import Rewrite, refusal, rewrite_request
 
-ROUNDS, PATIENCE, EDITS, SIZES = 10, 4, 3, (24, 48, 96)
+ROUNDS, PATIENCE, EDITS, SIZES = 10, 5, 3, (24, 48, 96)
 _FEWEST_FAILURES, _TAGGED, _RECURRING, _SCREENED = 4, 16, 3, 5
-# An edit that mends every failure of one dimension gains one half.
-_MENDS = 0.29
+# An edit that mends every failure of one dimension gains one half, so these are three and two of five.
+_MENDS, _HELPS = 0.29, 0.19
 # The search only chooses, and claims nothing, so it can go by looser bounds than a verdict.
 _LUCK, _HOPE = 0.05, 0.2
 
@@ -71,7 +71,7 @@ class Search:
             graded = await self._diagnose(session, self.sizes[: 1 + misses // 2][-1])
             aims = await self._aims(session, graded)
             edits = await self._propose(session, graded, aims, number)
-            winner = await self._race(session, edits, len(graded.cases)) if edits else None
+            winner = await self._race(session, edits) if edits else None
             self.best, misses = (winner.prompt, 0) if winner else (self.best, misses + 1)
             if misses == PATIENCE:
                 return
@@ -137,7 +137,7 @@ class Search:
                 edit.outcome = f"refused: {why}"
         return {edit: cases for edit, cases in edits.items() if not edit.outcome}
 
-    async def _race(self, session: Session, edits: dict[Edit, list[Case]], fewest: int) -> Edit | None:
+    async def _race(self, session: Session, edits: dict[Edit, list[Case]]) -> Edit | None:
         """Each edit meets the failures that it aims at. Then the best of them get growing samples."""
         names = {edit: f"edit {n}" for n, edit in enumerate(edits, 1)}
         sides = {name: self.side(edit.prompt) for edit, name in names.items()}
@@ -155,23 +155,24 @@ class Search:
             edit.n_cases, edit.outcome = len(cases), "dropped: no clear gain"
             return _standing(engine)
 
-        first = {
-            edit: (await play(edit, cases or self.cases[:_SCREENED])).gain for edit, cases in edits.items()
-        }
+        first = {}
+        for edit, cases in edits.items():
+            # By one dimension, since on the others a grader's slips come right under any wording.
+            first[edit] = max((await play(edit, cases or self.cases[:_SCREENED])).gains)
         ranking, winner = sorted(edits, key=lambda edit: -first[edit]), None
         for edit in ranking:
             # Some failures go away under any wording, but seldom most of those with one fault.
             mends = first[edit] >= _MENDS and len(edits[edit]) >= _RECURRING
             if winner:
                 edit.outcome = "dropped: another did better"
-            elif mends or (edit is ranking[0] and first[edit] >= _MENDS / 2):
-                for size in (size for size in self.sizes if size >= fewest):
+            elif mends or (edit is ranking[0] and first[edit] >= _HELPS):
+                for size in self.sizes:
                     standing = await play(edit, self.cases[:size])
-                    if standing.harms:
-                        edit.outcome = f"dropped: it looked worse on {', '.join(standing.harms)}"
-                    elif standing.gain > 0 and not standing.doubtful and (mends or standing.clear):
+                    if standing.doubts:
+                        edit.outcome = f"dropped: it looked worse on {', '.join(standing.doubts)}"
+                    elif sum(standing.gains) > 0 and (mends or standing.clear):
                         winner, edit.outcome = edit, "kept"
-                    if winner or standing.harms or not standing.promising:
+                    if winner or standing.harmful or not (mends or standing.promising):
                         break
         self._save(setup, whole, tuple(names.values()))
         return winner
@@ -185,23 +186,24 @@ class Search:
                 engine, self.rubric.dimensions, notes=notes, part="iteration", unconfirmed=True
             )
             result = Comparison(run, names[0], BASELINE, names).leader()
-            store.write(result.to_saved(""), run_path(setup.experiment, run.about))
+            saved = replace(result.to_saved(""), kind="search")
+            store.write(saved, run_path(setup.experiment, run.about))
 
 
 @dataclass(frozen=True)
 class _Standing:
-    gain: float
-    harms: list[str]
+    gains: list[float]
+    doubts: list[str]
+    harmful: bool
     promising: bool
     clear: bool
-    doubtful: bool
 
 
 def _standing(engine: Engine) -> _Standing:
     """An edit against the best prompt so far."""
     old, new = engine.variants
     outcomes = case_outcomes(engine.scores(engine.tasks), new.name, old.name)
-    gain, harms, promising, clear, doubtful = 0.0, [], False, False, False
+    gains, doubts, harmful, promising, clear = [], [], False, False, False
     for task in engine.tasks:
         dimension = task.grader.dimension
         counts = Counts.of(outcomes["value"][outcomes["dimension"] == dimension.id].to_numpy(float))
@@ -210,10 +212,12 @@ def _standing(engine: Engine) -> _Standing:
                 f"No answer could be graded on {dimension.id}. `promptlab compare` tells why."
             )
         low, high = bootstrap_interval(counts, _LUCK, n_resamples=2000)
-        gain += counts.preference - 0.5
+        gains.append(counts.preference - 0.5)
         promising |= bootstrap_interval(counts, _HOPE, n_resamples=2000)[0] > 0.5
         clear |= low > 0.5
-        doubtful |= counts.preference < 0.5 - task.margin
-        if high < 0.5 or (dimension.required and counts.losses):
-            harms.append(dimension.id)
-    return _Standing(gain, harms, promising and gain > 0, clear, doubtful)
+        broken = dimension.required and counts.losses > 0
+        # The best prompt was chosen on these cases, partly by luck, so a few losses only call for more.
+        harmful |= broken or high < 0.5 - task.margin
+        if broken or counts.preference < 0.5 - task.margin:
+            doubts.append(dimension.id)
+    return _Standing(gains, doubts, harmful, promising and sum(gains) > 0, clear)
