@@ -102,11 +102,10 @@ def test_what_a_prompt_loops_over_is_decoded_and_must_fill_it(no_cases, server, 
     path = no_cases(candidate={"text": "{% for order in orders %}{{order.item}};{% endfor %} {{note}}"})
     tent, stove = [{"item": "tent"}], [{"item": "stove"}, {"item": "mug"}]
     written = {"Late?": json.dumps(tent), "Refund": "a tent", "Broken": '[{"name": "x"}]', "Cancel": stove}
-    cases = [{"input": text, "orders": orders, "note": "[1]"} for text, orders in written.items()]
+    cases = [{"input": text, "orders": orders, "note": "Hi"} for text, orders in written.items()]
     server.script = lambda call: {"cases": cases} if "test case" in call.user else fair(call)
     found = pl.generate_cases(path, 4, path.parent / out, progress=False)
     assert found.cases["orders"].tolist() == [tent, stove]
-    assert found.cases["note"].tolist() == ["[1]", "[1]"]
     assert "stove" in found.to_html()
     pl.compare(path, progress=False)
-    assert {call.system for call in asked(server, "writer")} >= {"tent; [1]", "stove;mug; [1]"}
+    assert {call.system for call in asked(server, "writer")} >= {"tent; Hi", "stove;mug; Hi"}

@@ -19,6 +19,7 @@ from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, check_writable, export, write_atomically
 from promptlab.inputs.editing import edit
 from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
+from promptlab.inputs.filling import is_jinja
 from promptlab.inputs.prompts import Template, placeholders
 from promptlab.models.budget import Spend
 from promptlab.models.loop import Monitor
@@ -69,6 +70,7 @@ class _Author:
             raise PromptlabError(f"The number of cases to write is {n}. Ask for at least 1.")
         prompts = {name: source.prompt(experiment.folder) for name, source in experiment.sources.items()}
         placed = list(dict.fromkeys(name for text in prompts.values() for name in placeholders(text or "")))
+        self.jinja = any(is_jinja(text or "") for text in prompts.values())
         self.known: list[Row] = []
         if experiment.has_cases:
             self.setup = Setup(experiment)
@@ -99,10 +101,8 @@ class _Author:
         self.form = create_model("cases", __base__=StrictReply, cases=(list[case], ...))  # type: ignore[valid-type]
 
     def request(self, kind: str, n: int, turn: int, known: list[Row]) -> Request:
-        shapes = [
-            {"test_subject": f"{i + 1}. ...", **dict.fromkeys(self.keys, "..."), "kind": kind}
-            for i in range(min(n, 3))
-        ]
+        shape = dict.fromkeys(self.keys, "...") | {"kind": kind}
+        shapes = [{"test_subject": f"{i + 1}. ...", **shape} for i in range(min(n, 3))]
         lines = [
             f"Write {count(n, 'new test case')} for the assistant that runs on this prompt, each on another "
             "subject, and none on a subject that is covered. Aim at what a change to the prompt could break.",
@@ -114,25 +114,18 @@ class _Author:
         # Only their longest words, since a small model copies whole cases that it is shown.
         words = (re.findall(r"\w{1,30}", as_text(next(iter(row.values())))) for row in known[-_RECALLED:])
         covered = "; ".join(" ".join(sorted(each, key=len)[-3:]) for each in words)
-        return request(
-            self.judge, [*self.task, ("subjects_covered", covered)], "\n".join(lines), self.form, turn
-        )
+        material = [*self.task, ("subjects_covered", covered)]
+        return request(self.judge, material, "\n".join(lines), self.form, turn)
 
     def _meaning(self, key: str) -> str:
         if key == "input":
             return '"input" is the very message that the user sends, in their own voice.'
-        if self._is_nested(key):
-            return f'"{key}" is a JSON list or object, with every field that the prompt takes from it.'
         lines = (line for _, text in self.task for line in text.splitlines() if "{" in line and key in line)
         return (
             f'"{key}" is what the assistant is given in this line of its prompt: {next(lines, key)[:200]} '
             "Invent it, briefly and with specific facts and figures. It is never a question or a reply."
+            + (" If the prompt loops over it or takes its fields, write it as JSON." if self.jinja else "")
         )
-
-    def _is_nested(self, key: str) -> bool:
-        """Whether a prompt loops over it, or takes a field of it."""
-        use = rf"\{{[{{%][^{{}}]*(\bfor\b[^{{}}]*\bin +{re.escape(key)}\b|\b{re.escape(key)}[.\[])"
-        return any(re.search(use, text or "") for text in self.setup.prompts.values())
 
     def _fills(self, cells: Row) -> bool:
         """One case that a prompt cannot be filled from would stop every run."""
@@ -158,7 +151,7 @@ class _Author:
                 fruitless += 1
                 for case in (await session.ask(asked, reply=self.form)).parsed.cases:
                     texts = case.model_dump(by_alias=True)
-                    row = {k: structured(texts[k]) if self._is_nested(k) else texts[k] for k in self.columns}
+                    row = {k: structured(texts[k]) if self.jinja else texts[k] for k in self.columns}
                     cells = {column: row[key] for key, column in self.columns.items()}
                     if len(rows) < goal and _is_new(new := _trigrams(row), prints) and self._fills(cells):
                         prints.append(new)
@@ -188,9 +181,8 @@ def plan_cases(experiment: ExperimentLike, n: int) -> Plan:
     names = [dimension.id for dimension in author.setup.experiment.dimensions] or ["none yet"]
     plan = Plan(pd.DataFrame(), n, author.columns, names, {}, [], remarks=["Duplicates take further calls."])
     calls = sum(ceil(wanted / _AT_ONCE) for wanted in author.wanted.values())
-    return with_step(
-        plan, "writing cases", author.judge, calls, author.request("edge", n, 0, author.known).input_tokens
-    )
+    read = author.request("edge", n, 0, author.known).input_tokens
+    return with_step(plan, "writing cases", author.judge, calls, read)
 
 
 def generate_cases(

@@ -129,9 +129,7 @@ class Search:
         edits = dict(await session.each(range(EDITS), write))
         self.attempts += edits
         if not any(edit.prompt for edit in self.attempts):
-            raise PromptlabError(
-                f"The judge wrote no edit: {self.attempts[0].reason} Run again, or change it."
-            )
+            raise PromptlabError(f"The judge wrote no edit: {self.attempts[0].reason} Run again.")
         for edit in edits:
             if why := refusal(self.setup, self.best, edit.prompt, self.cases):
                 edit.outcome = f"refused: {why}"
@@ -141,9 +139,8 @@ class Search:
         """Each edit meets the failures that it aims at. Then the best of them get growing samples."""
         names = {edit: f"edit {n}" for n, edit in enumerate(edits, 1)}
         sides = {name: self.side(edit.prompt) for edit, name in names.items()}
-        setup = Setup(
-            self.setup.experiment.replace(baseline=self.side(self.best), candidate=None, candidates=sides)
-        )
+        race = self.setup.experiment.replace(baseline=self.side(self.best), candidate=None, candidates=sides)
+        setup = Setup(race)
         graders, variants = [*self.graders, Answered(self.rubric.dimensions)], setup.variants
         tasks = {e: [Task([variants[BASELINE], variants[names[e]]], g) for g in graders] for e in edits}
         whole = Engine(self.cases, [task for own in tasks.values() for task in own])
@@ -153,7 +150,7 @@ class Search:
             engine.outputs = whole.outputs
             await engine.run(session)
             edit.n_cases, edit.outcome = len(cases), "dropped: no clear gain"
-            return _standing(engine)
+            return _Standing(engine)
 
         first = {}
         for edit, cases in edits.items():
@@ -190,34 +187,27 @@ class Search:
             store.write(saved, run_path(setup.experiment, run.about))
 
 
-@dataclass(frozen=True)
 class _Standing:
-    gains: list[float]
-    doubts: list[str]
-    harmful: bool
-    promising: bool
-    clear: bool
-
-
-def _standing(engine: Engine) -> _Standing:
     """An edit against the best prompt so far."""
-    old, new = engine.variants
-    outcomes = case_outcomes(engine.scores(engine.tasks), new.name, old.name)
-    gains, doubts, harmful, promising, clear = [], [], False, False, False
-    for task in engine.tasks:
-        dimension = task.grader.dimension
-        counts = Counts.of(outcomes["value"][outcomes["dimension"] == dimension.id].to_numpy(float))
-        if not counts.n:
-            raise PromptlabError(
-                f"No answer could be graded on {dimension.id}. `promptlab compare` tells why."
-            )
-        low, high = bootstrap_interval(counts, _LUCK, n_resamples=2000)
-        gains.append(counts.preference - 0.5)
-        promising |= bootstrap_interval(counts, _HOPE, n_resamples=2000)[0] > 0.5
-        clear |= low > 0.5
-        broken = dimension.required and counts.losses > 0
-        # The best prompt was chosen on these cases, partly by luck, so a few losses only call for more.
-        harmful |= broken or high < 0.5 - task.margin
-        if broken or counts.preference < 0.5 - task.margin:
-            doubts.append(dimension.id)
-    return _Standing(gains, doubts, harmful, promising and sum(gains) > 0, clear)
+
+    def __init__(self, engine: Engine) -> None:
+        self.gains: list[float] = []
+        self.doubts: list[str] = []
+        self.harmful = self.promising = self.clear = False
+        old, new = engine.variants
+        outcomes = case_outcomes(engine.scores(engine.tasks), new.name, old.name)
+        for task in engine.tasks:
+            name = task.grader.dimension.id
+            counts = Counts.of(outcomes["value"][outcomes["dimension"] == name].to_numpy(float))
+            if not counts.n:
+                raise PromptlabError(f"No answer could be graded on {name}. `promptlab compare` tells why.")
+            low, high = bootstrap_interval(counts, _LUCK, n_resamples=2000)
+            self.gains.append(counts.preference - 0.5)
+            self.promising |= bootstrap_interval(counts, _HOPE, n_resamples=2000)[0] > 0.5
+            self.clear |= low > 0.5
+            broken = task.grader.dimension.required and counts.losses > 0
+            # The best prompt was chosen on these cases, partly by luck, so a few losses only call for more.
+            self.harmful |= broken or high < 0.5 - task.margin
+            if broken or counts.preference < 0.5 - task.margin:
+                self.doubts.append(name)
+        self.promising &= sum(self.gains) > 0
