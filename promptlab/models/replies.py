@@ -26,15 +26,23 @@ class StrictReply(BaseModel):
 
 
 def response_format(name: str, model: type[BaseModel]) -> dict[str, Any]:
-    """The schema of a model with plain fields, in the few keywords that providers' strict modes take."""
-    fields = {}
-    for key, field in model.model_json_schema()["properties"].items():
-        if "anyOf" in field:
-            fields[key] = {"type": [option["type"] for option in field["anyOf"]]}
-        else:
-            fields[key] = {word: field[word] for word in ("type", "enum") if word in field}
-    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    whole = model.model_json_schema()
+    schema = _strict(whole, whole.get("$defs"))
     return {"type": "json_schema", "json_schema": {"name": name, "strict": True, "schema": schema}}
+
+
+def _strict(schema: dict[str, Any], named: Any) -> dict[str, Any]:
+    """In the few keywords that providers' strict modes take."""
+    if "$ref" in schema:
+        return _strict(named[schema["$ref"].split("/")[-1]], named)
+    if "anyOf" in schema:
+        return {"type": [option["type"] for option in schema["anyOf"]]}
+    if "items" in schema:
+        return {"type": "array", "items": _strict(schema["items"], named)}
+    if "properties" not in schema:
+        return {word: schema[word] for word in ("type", "enum") if word in schema}
+    fields = {key: _strict(field, named) for key, field in schema["properties"].items()}
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
 def parse(text: str, model: type[M], quoted: Sequence[str] = ()) -> M:
