@@ -99,9 +99,8 @@ def evidence(engine: Engine, cases: Sequence[Case]) -> Sections:
         parts[label] = answers.pop(side) or "(empty)"
         parts["Another answer (B)"] = "".join(answers)
         parts["The grader says"] = " ".join(failing(engine, case, side))
-        sections.append(
-            ("example", "\n".join(f"{k}: {text[:_LONGEST]}" for k, text in parts.items() if text))
-        )
+        lines = [f"{name}: {text[:_LONGEST]}" for name, text in parts.items() if text]
+        sections.append(("example", "\n".join(lines)))
     return sections
 
 

@@ -82,9 +82,7 @@ class _Explainer:
         if not dimensions and not self.alone:
             dimensions = self.rubric.dimensions
         if not dimensions:
-            raise PromptlabError(
-                f"{setup.experiment.name}: nothing grades one answer alone. Add a dimension."
-            )
+            raise PromptlabError(f"{setup.experiment.name}: nothing grades one answer. Add a dimension.")
         tasks = [Task(self.sides, self.rubric.grader(d, self.name, alone=self.alone)) for d in dimensions]
         # One prompt has no other side, so its failing answers are set against its passing ones.
         self.grading = Engine(self.read + self.counted if self.alone else self.read, tasks)
@@ -168,7 +166,6 @@ def explain(
 def watch_theme(file: StrPath, theme: Theme) -> Experiment:
     """Add a dimension to the experiment file, which an answer fails if it shows the theme."""
     name = "_".join(["avoids", *theme.name.lower().split()])
-    new = Dimension(
-        id=name, description=f"The answer is free of this fault: {theme.description}", grader="judge"
-    )
+    description = f"The answer is free of this fault: {theme.description}"
+    new = Dimension(id=name, description=description, grader="judge")
     return edit(file, dimensions=[*(d for d in Rubric(file).dimensions if d.id != name), new])

@@ -97,16 +97,17 @@ class _Author:
         # The input comes last, since a small model takes whatever follows it for the reply.
         self.keys = sorted(self.columns, key=lambda key: key == "input")
         fields: dict[str, Any] = {f"f{i}": (_Text, Field(alias=key)) for i, key in enumerate(self.keys)}
-        case = create_model("Case", __base__=StrictReply, test_subject=(str, ""), **fields, kind=(str, ""))
+        fields = dict.fromkeys(["test_number", "test_subject"], (_Text, "")) | fields
+        case = create_model("Case", __base__=StrictReply, **fields, kind=(str, ""))
         self.form = create_model("cases", __base__=StrictReply, cases=(list[case], ...))  # type: ignore[valid-type]
 
     def request(self, kind: str, n: int, turn: int, known: list[Row]) -> Request:
-        shape = dict.fromkeys(self.keys, "...") | {"kind": kind}
-        shapes = [{"test_subject": f"{i + 1}. ...", **shape} for i in range(min(n, 3))]
+        shape = dict.fromkeys(["test_subject", *self.keys], "...") | {"kind": kind}
+        shapes = [{"test_number": str(i + 1), **shape} for i in range(min(n, 3))]
         lines = [
             f"Write {count(n, 'new test case')} for the assistant that runs on this prompt, each on another "
             "subject, and none on a subject that is covered. Aim at what a change to the prompt could break.",
-            '"test_subject" is the number of the case, and its subject in two words.',
+            '"test_subject" names the subject in two words. No two cases have the same one.',
             *(self._meaning(key) for key in self.keys),
             f"Every case is {kind}: {_KINDS[kind]}.",
             f"Reply with one JSON object on one line. Go on to case {n}:\n{json.dumps({'cases': shapes})}",

@@ -12,9 +12,8 @@ from promptlab.inputs.sources import Source
 from promptlab.models.budget import Spend
 from promptlab.models.request import CallError
 from promptlab.models.session import Session
-from promptlab.run import store
 from promptlab.run.engine import Engine, Task
-from promptlab.run.history import run_path
+from promptlab.run.history import save_attempt
 from promptlab.run.rubric import Rubric
 from promptlab.run.setup import Setup
 from promptlab.stats.intervals import Counts, bootstrap_interval
@@ -175,16 +174,14 @@ class Search:
         return winner
 
     def _save(self, setup: Setup, engine: Engine, names: tuple[str, ...]) -> None:
+        setup.spend = self.spends[-1]
         # A round that is replayed from the cache is no new attempt.
-        if self.spends[-1].calls:
-            setup.spend = self.spends[-1]
-            notes = ["Unconfirmed: this is a round of `improve`, and its baseline is the best prompt so far."]
-            run = setup.record(
-                engine, self.rubric.dimensions, notes=notes, part="iteration", unconfirmed=True
-            )
-            result = Comparison(run, names[0], BASELINE, names).leader()
-            saved = replace(result.to_saved(""), kind="search")
-            store.write(saved, run_path(setup.experiment, run.about))
+        if not setup.spend.calls:
+            return
+        notes = ["Unconfirmed: this is a round of `improve`, and its baseline is the best prompt so far."]
+        run = setup.record(engine, self.rubric.dimensions, notes=notes, part="iteration", unconfirmed=True)
+        result = Comparison(run, names[0], BASELINE, names).leader()
+        save_attempt(setup.experiment, replace(result.to_saved(""), kind="search"))
 
 
 class _Standing:

@@ -10,6 +10,7 @@ from promptlab.errors import PromptlabError
 from promptlab.graders.questions import question
 from promptlab.inputs.settings import HOSTED_JUDGE, Model
 from promptlab.models.budget import price
+from promptlab.models.replies import response_format
 from promptlab.models.request import Request
 from promptlab.run.plan import Plan
 from promptlab.run.setup import Setup
@@ -27,24 +28,10 @@ def request(
     judge: Model, material: Sections, ask: str, reply: type[BaseModel], repeat: int = 0, task: str = ""
 ) -> Request:
     """``task`` is what many requests share. It comes first, so that providers can cache it."""
-    schema = reply.model_json_schema()
-    form = {"name": reply.__name__.strip("_"), "strict": True, "schema": _strict(schema, schema.get("$defs"))}
-    defaults: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": form}}
+    defaults: dict[str, Any] = {"response_format": response_format(reply.__name__.strip("_"), reply)}
     # A standing task is a reading, which should not vary. Writing should.
     defaults |= {"temperature": 0} if task else {}
     return Request(judge, question(task, material, ask), repeat, defaults, judging=True)
-
-
-def _strict(schema: dict[str, Any], named: Any) -> dict[str, Any]:
-    """In the few keywords that providers' strict modes take."""
-    if "$ref" in schema:
-        return _strict(named[schema["$ref"].split("/")[-1]], named)
-    if "items" in schema:
-        return {"type": "array", "items": _strict(schema["items"], named)}
-    if "properties" not in schema:
-        return {word: schema[word] for word in ("type", "enum") if word in schema}
-    fields = {key: _strict(field, named) for key, field in schema["properties"].items()}
-    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
 def with_step(plan: Plan, step: str, model: Model, calls: int, read: int, written: int = 500) -> Plan:
