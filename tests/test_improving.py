@@ -214,3 +214,16 @@ def test_a_dropped_edit_is_in_the_history_but_is_never_the_latest_run(world):
     assert "Say more." in pl.load_run(path, last.number).about.prompts[last.candidate]
     assert pl.load_run(path).path == pl.history(path)[-1].path == mine.path
     assert pl.promote(path).baseline.text == START
+
+
+def test_a_last_line_that_the_rewriter_leaves_out_is_put_back(world, server):
+    last = "\n\nTicket: {{input}}"
+    path, script = world(keys={"candidate": {"text": START + last}}), server.script
+
+    def forgetful(call):
+        if call.model == "writer":
+            return "Fine." if MENDED in call.user else "It scolds."
+        return {"reason": "A try.", "prompt": MENDED} if call in asking(server, "prompt") else script(call)
+
+    server.script = forgetful
+    assert pl.improve(path, progress=False).prompt == MENDED + last

@@ -87,14 +87,13 @@ def failing(engine: Engine, case: Case, side: int = -1) -> list[str]:
 
 def evidence(engine: Engine, cases: Sequence[Case]) -> Sections:
     """Mostly the candidate's failures, and a few of the baseline's. The faulty answer is shown first."""
-    sides = engine.variants
     lost = [(case, -1) for case in cases if failing(engine, case)][:_LOST]
     won = [(case, 0) for case in cases if failing(engine, case, 0) and not failing(engine, case)]
     # The judge's reasons go by letter, and each is from the order in which the faulty answer came first.
     label = "Faulty answer (A)" if any(task.grader.pairwise for task in engine.tasks) else "Faulty answer"
     sections = []
     for case, side in [*lost, *won[: max(_WON, _LOST // 2 - len(lost))]]:
-        answers = [engine.outputs[variant.name, case.id, 0].shown or "" for variant in sides]
+        answers = [engine.outputs[variant.name, case.id, 0].shown or "" for variant in engine.variants]
         parts = {"Input": case.question, "Context": case.context, "Right answer": "\n".join(case.references)}
         parts[label] = answers.pop(side) or "(empty)"
         parts["Another answer (B)"] = "".join(answers)

@@ -71,7 +71,6 @@ class _Author:
         prompts = {name: source.prompt(experiment.folder) for name, source in experiment.sources.items()}
         placed = list(dict.fromkeys(name for text in prompts.values() for name in placeholders(text or "")))
         self.jinja = any(is_jinja(text or "") for text in prompts.values())
-        self.known: list[Row] = []
         if experiment.has_cases:
             self.setup = Setup(experiment)
             given = self.setup.frame.provenance.roles.get("input")
@@ -85,8 +84,8 @@ class _Author:
         self.columns |= {name: name for name in placed if name not in (given, "input")}
         if expected := [name for name in self.columns if name != "target" and named_like("reference", name)]:
             raise PromptlabError(f'A prompt places "{expected[0]}", and no reference is invented. Remove it.')
-        if experiment.has_cases:
-            self.known = [{key: case.row.get(key) for key in self.columns} for case in self.setup.cases]
+        cases = self.setup.cases if experiment.has_cases else []
+        self.known = [{key: case.row.get(key) for key in self.columns} for case in cases]
         self.judge = writer(self.setup, "cases")
         self.wanted = {kind: sum(_MIX[i % len(_MIX)] == kind for i in range(n)) for kind in _KINDS}
         self.task = [(f"{name}_prompt", text) for name, text in prompts.items() if text]
@@ -131,9 +130,8 @@ class _Author:
     def _fills(self, cells: Row) -> bool:
         """One case that a prompt cannot be filled from would stop every run."""
         try:
-            frame = read_cases([cells], {}, placed=list(cells))
             for text in self.setup.prompts.values():
-                Template(text or "", frame, "the prompt")
+                Template(text or "", read_cases([cells], {}, placed=list(cells)), "the prompt")
         except PromptlabError:
             return False
         return True

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from promptlab.errors import PromptlabError, listing
 from promptlab.inputs.prompts import Case, Template, placeholders
 from promptlab.models.replies import StrictReply
-from promptlab.models.request import Request
+from promptlab.models.session import Session
 from promptlab.run.rubric import Rubric
 from promptlab.run.setup import Setup
 from promptlab.workflows.writing import Sections, request
 
 _COPIED, _SHORTEST = 40, 5
-_REWRITE = """The prompt gave the faulty answers in the examples. Make one small edit to it: add, reword or \
-remove a sentence or two, so that new inputs get better answers. Aim at {aim}
-State a general rule, and copy no input or answer from the examples. Keep the intent, and every other line, \
-message and placeholder exactly as it is.{placed}
-Reply with one JSON object: the reason in one sentence, and then the whole prompt after your edit.
+_REWRITE = """Another assistant followed the quoted prompt, and gave the faulty answers. Aim at {aim}
+Find a general rule that would have led it to the right answers, and copy no input or answer. Then write its \
+prompt again, with a sentence or two added, reworded or removed, so that the prompt states your rule. Keep \
+the intent, and every other line, message and placeholder exactly as it is.
+Reply with one JSON object: your rule in one sentence as the reason, then that assistant's whole new prompt.
 {{"reason": "...", "prompt": "..."}}"""
 
 
@@ -26,14 +26,17 @@ class Rewrite(StrictReply):
     prompt: str
 
 
-def rewrite_request(rubric: Rubric, prompt: str, examples: Sections, aim: str, number: int) -> Request:
+async def rewrite(session: Session, rubric: Rubric, old: str, shown: Sections, aim: str, n: int) -> Rewrite:
     qualities = "\n".join(f"{d.id}: {d.description or d.rule or d.measure}" for d in rubric.dimensions)
     intent = rubric.setup.experiment.intent
-    material = [*examples, ("qualities_to_keep", qualities), ("intent", intent), ("prompt", prompt)]
-    # A small model takes a line with a placeholder for the end of the prompt, and leaves it out.
-    lines = "\n".join(line for line in prompt.splitlines() if "{{" in line)
-    ask = _REWRITE.format(aim=aim, placed=f" Your prompt must still hold:\n{lines}" if lines else "")
-    return request(rubric.setup.judge.model, material, ask, Rewrite, number)
+    material = [*shown, ("qualities_to_keep", qualities), ("intent", intent), ("prompt", old)]
+    asked = request(rubric.setup.judge.model, material, _REWRITE.format(aim=aim), Rewrite, n)
+    new: Rewrite = (await session.ask(asked, Rewrite)).parsed
+    # A small model takes a last line with placeholders for data, and leaves it out however it is asked.
+    instructions, _, last = old.rstrip().rpartition("\n")
+    if instructions and new.prompt.strip() and "{{" in last and "{{" not in new.prompt:
+        return Rewrite(reason=new.reason, prompt=f"{new.prompt.rstrip()}\n\n{last}")
+    return new
 
 
 def refusal(setup: Setup, old: str, new: str, cases: Sequence[Case]) -> str:

@@ -20,7 +20,7 @@ from promptlab.stats.intervals import Counts, bootstrap_interval
 from promptlab.stats.outcomes import case_outcomes
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.evidence import Tagger, evidence, failing, propose_themes, shows
-from promptlab.workflows.rewriting import Rewrite, refusal, rewrite_request
+from promptlab.workflows.rewriting import refusal, rewrite
 
 ROUNDS, PATIENCE, EDITS, SIZES = 10, 5, 3, (24, 48, 96)
 _FEWEST_FAILURES, _TAGGED, _RECURRING, _SCREENED = 4, 16, 3, 5
@@ -115,11 +115,9 @@ class Search:
 
         async def write(position: int) -> tuple[Edit, list[Case]]:
             aim, cases = aims[position % len(aims)]
-            asked = rewrite_request(
-                self.rubric, self.best, evidence(graded, cases), aim, number * EDITS + position
-            )
+            examples, repeat = evidence(graded, cases), number * EDITS + position
             try:
-                reply = (await session.ask(asked, Rewrite)).parsed
+                reply = await rewrite(session, self.rubric, self.best, examples, aim, repeat)
             except CallError as error:
                 return Edit(number, error.message, ""), []
             return Edit(number, reply.reason, reply.prompt), cases[:_SCREENED]
