@@ -86,6 +86,23 @@ def test_one_prompts_themes_are_confirmed_by_its_failures(world, capfd):
     assert [(t["name"], t["baseline_rate"]) for t in themes if t["confirmed"]] == [("scolds", None)]
 
 
+def test_themes_that_share_a_name_are_all_counted(world, server):
+    path, script = world(60), server.script
+    themes = [{"name": "fault", "description": text} for text in ("It scolds.", "It scolds.", "It rambles.")]
+
+    def one_name(call):
+        if call in asking(server, "themes"):
+            return {"themes": themes}
+        return {"present": ["fault", "fault 2"]} if '"present"' in call.user else script(call)
+
+    server.script = one_name
+    found = pl.explain(path, progress=False).themes
+    assert {theme.name: theme.description for theme in found} == {
+        "fault": "It scolds.",
+        "fault 2": "It rambles.",
+    }
+
+
 def test_explaining_costs_no_more_with_more_cases(world):
     assert plan_explain(world(2000, keys={"baseline": {"text": MENDED}})).calls == 2 * 150 + 1 + 2 * 100
 

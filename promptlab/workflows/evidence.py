@@ -108,5 +108,12 @@ async def propose_themes(session: Session, judge: Model, examples: Sections) -> 
     if not examples:
         return {}
     reply = await session.ask(request(judge, examples, _PROPOSE, _Themes), _Themes)
-    themes = {redact(theme.name.strip()): redact(theme.description) for theme in reply.parsed.themes}
+    themes: dict[str, str] = {}
+    for theme in reply.parsed.themes:
+        name, description = redact(theme.name.strip()), redact(theme.description)
+        # A small model gives every theme the same name.
+        if name in themes:
+            name = f"{name} {len(themes) + 1}"
+        if description not in themes.values():
+            themes[name] = description
     return dict(list(themes.items())[:MOST_THEMES])
