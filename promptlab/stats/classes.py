@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtr
 
 from promptlab.stats.outcomes import Floats
 
@@ -26,6 +25,8 @@ def chance_of_loss(differences: Floats) -> float:
 
     With passes and failures alone, this is McNemar's exact test.
     """
+    from scipy.special import bdtr
+
     differences = differences[np.abs(differences) > 1e-9]
     if not len(differences):
         return 1.0
