@@ -41,15 +41,14 @@ class Saved:
 def write(saved: Saved, path: StrPath) -> Path:
     frames = {name: frame for name, frame in _frames(saved).items() if frame is not None and len(frame)}
     counts = {name: len(frame) for name, frame in frames.items()}
-    lines = [
-        _line({"format": f"promptlab-{saved.kind}", "version": VERSION, **_header(saved), "rows": counts})
-    ]
+    header = {"format": f"promptlab-{saved.kind}", "version": VERSION, **_header(saved), "rows": counts}
+    # One buffer, since each of orjson's results holds kilobytes, however short it is.
+    lines = bytearray(_line(header) + b"\n")
     for name, frame in frames.items():
         columns = redact_data({column: frame[column].tolist() for column in frame.columns})
-        lines += [
-            _line({name: dict(zip(columns, row, strict=True))}) for row in zip(*columns.values(), strict=True)
-        ]
-    return write_atomically(path, b"\n".join([*lines, b""]))
+        for row in zip(*columns.values(), strict=True):
+            lines += _line({name: dict(zip(columns, row, strict=True))}) + b"\n"
+    return write_atomically(path, bytes(lines))
 
 
 def _frames(saved: Saved, prefix: str = "") -> dict[str, pd.DataFrame | None]:
