@@ -22,12 +22,13 @@ from promptlab.graders.base import Output, Pointwise, Score
 from promptlab.graders.gold import Gold, gold_value
 from promptlab.graders.reading import as_data, count_words, has_phrase, same_text
 from promptlab.inputs.dimensions import GOLD, Dimension
-from promptlab.inputs.functions import Binding, Importer, describe_crash
+from promptlab.inputs.functions import Binding, Importer
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.settings import Model
 from promptlab.models.loop import call_user
 from promptlab.models.request import TIMEOUT, CallError
 from promptlab.models.session import Session
+from promptlab.models.waiting import users_code
 from promptlab.redaction import redact, redact_error
 
 _MATCHING_SECONDS = 1.0
@@ -101,16 +102,8 @@ class RuleGrader(Pointwise):
             return 0.0, " ".join(faults)
         if not self._function:
             return 1.0, "It meets the rule."
-        try:
-            async with self._at_once, asyncio.timeout(self._timeout) as deadline:
-                result = await call_user(self._function, answer, case.row)
-        except Exception as error:
-            if deadline.expired():
-                raise CallError(
-                    f"The rule's function did not return within {self._timeout:g} s. "
-                    "Raise the model's `timeout`."
-                ) from None
-            raise CallError(f"The rule's function raised {describe_crash(error)}") from None
+        async with self._at_once, users_code("The rule's function", self._timeout):
+            result = await call_user(self._function, answer, case.row)
         value, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
         if not isinstance(value, numbers.Real | np.bool_) or not 0 <= float(value) <= 1:
             shown = redact_error(repr(value))[:60]

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from promptlab.files import writing
+from promptlab.inputs.functions import describe_crash
+from promptlab.models.request import CallError
 
 # Calls that leave within a second of each other can arrive in any order.
 _SAME_BURST = 1.0
@@ -91,3 +93,17 @@ def _lock(file: int, byte: int, *, take: bool) -> bool:
         except OSError as error:
             return not isinstance(error, BlockingIOError | PermissionError)
     return True
+
+
+@asynccontextmanager
+async def users_code(subject: str, seconds: float) -> AsyncIterator[None]:
+    """Turn a crash of the user's function, or its running out of time, into a failed call."""
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield
+    except Exception as error:
+        if limit.expired():
+            raise CallError(
+                f"{subject} did not return within {seconds:g} s. Raise the model's `timeout`."
+            ) from None
+        raise CallError(f"{subject} raised {describe_crash(error)}") from None

@@ -14,7 +14,7 @@ from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.graders.base import Output
 from promptlab.inputs.experiment import Experiment
-from promptlab.inputs.functions import Binding, Importer, describe_crash
+from promptlab.inputs.functions import Binding, Importer
 from promptlab.inputs.prompts import Case, Messages, Template
 from promptlab.inputs.settings import Model
 from promptlab.inputs.stamps import stamp
@@ -23,6 +23,7 @@ from promptlab.models.loop import call_user
 from promptlab.models.request import TIMEOUT, CallError, Reply, Request
 from promptlab.models.responses import answer_text
 from promptlab.models.session import Session
+from promptlab.models.waiting import users_code
 from promptlab.run.exchange import ExchangeSolver
 
 
@@ -113,18 +114,10 @@ class FunctionSolver:
     async def _call(self, row: dict[str, Any]) -> Reply:
         async with self._at_once:
             started = time.monotonic()
-            try:
-                async with asyncio.timeout(self._timeout) as deadline:
-                    returned = await call_user(self._function, row["input"], row)
-                    answer = _first_choice(returned)
-                    text = await _returned_text(answer)
-            except Exception as error:
-                if deadline.expired():
-                    raise CallError(
-                        f"The function did not return within {self._timeout:g} s. "
-                        "Raise the model's `timeout`."
-                    ) from None
-                raise CallError(f"The function raised {describe_crash(error)}") from None
+            async with users_code("The function", self._timeout):
+                returned = await call_user(self._function, row["input"], row)
+                answer = _first_choice(returned)
+                text = await _returned_text(answer)
             latency = time.monotonic() - started
             return Reply(text, latency=latency, message=_message(answer), **_usage(returned))
 
