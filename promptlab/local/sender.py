@@ -18,6 +18,7 @@ SETTINGS = {"max_tokens", "temperature", "top_p", "seed"}
 
 # A large batch takes little longer than a small one, but the first cases should be done in seconds.
 _BATCHES = (4, 16, 48)
+_GRADED_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class _Job:
         """Requests of one kind can share the work of reading their opening."""
         request = self.request
         opening = str([m for m in request.messages[:1] if m["role"] == "system"])[:80]
-        case = sorted(request.quoted) or request.key if self.grades else None
+        case = None
+        if "logprobs" in request.settings:
+            case = sorted(request.quoted) or request.key
         return str([self.source, request.settings, request.repeat, request.judging, opening, case])
 
 
@@ -103,12 +106,11 @@ async def _work() -> None:
         jobs = [job for job in _waiting.pop(kind) if not job.reply.done()]
         if not jobs:
             continue
-        if not jobs[0].grades:
-            size = _BATCHES[min(turns[kind], len(_BATCHES) - 1)]
-            turns[kind] += 1
-            if jobs[size:]:
-                jobs, _waiting[kind] = jobs[:size], jobs[size:]
-        await _answer(jobs)
+        size = _GRADED_AT_ONCE if jobs[0].grades else _BATCHES[min(turns[kind], len(_BATCHES) - 1)]
+        turns[kind] += not jobs[0].grades
+        if jobs[size:]:
+            _waiting[kind] = jobs[size:]
+        await _answer(jobs[:size])
 
 
 async def _answer(jobs: list[_Job]) -> None:
@@ -130,7 +132,8 @@ async def _answer(jobs: list[_Job]) -> None:
 def _run(jobs: list[_Job]) -> Sequence[Reply | CallError]:
     requests, source = [job.request for job in jobs], jobs[0].source
     if requests[0].pairs:
-        return [Reply(json.dumps(nli.classify(request.pairs)), nli.version()) for request in requests]
+        found = iter(nli.classify([pair for request in requests for pair in request.pairs]))
+        return [Reply(json.dumps([next(found) for _ in r.pairs]), nli.version()) for r in requests]
     model = chat.loaded(source, hub.version(source))
     started = time.monotonic()
     results = model.answer(requests, lambda: all(job.reply.done() for job in jobs))
