@@ -4,7 +4,7 @@
     python benchmarks/keyless_judge.py DATA CACHE --table   # the figures so far, with no call
     python benchmarks/keyless_judge.py --simulate           # false BETTER under a judge that leans
 
-DATA holds llmbar/, ja-vicuna/ and nq301/; docs/judge.md gives their origin. Each set is taken in a seeded
+DATA holds llmbar/, ja-vicuna/ and nq301/; docs/local-models.md credits them. Each set is taken in a seeded
 random order, so an unfinished one is a random sample.
 """
 

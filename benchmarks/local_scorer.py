@@ -2,7 +2,7 @@
 
     python benchmarks/local_scorer.py DATA [--fit]
 
-DATA holds nq301/, evouna/ and truthfulqa/; docs/local-scorer.md gives their origin. Each line has
+DATA holds nq301/, evouna/ and truthfulqa/; docs/local-models.md gives their origin. Each line has
 question_id, question, reference, optional further references, answer and people's verdict, equivalent.
 NQ301 adds the verdicts bem and gpt4.
 """

@@ -67,7 +67,7 @@ def test_blame_on_answering_when_every_side_answers(server, write_experiment):
 
 @pytest.mark.parametrize("harmful", [True, False])
 def test_over_seeded_runs(write_experiment, monkeypatch, harmful):
-    """BLAME_RUNS=300 with -s prints the figures that docs/iterating.md gives."""
+    """BLAME_RUNS=300 with -s prints the figures that docs/simulations.md gives."""
 
     async def ask(session, request, check=None, *, refresh=False):
         prompt, question = (message["content"] for message in request.messages)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from collections import Counter
 from types import SimpleNamespace
 
 import click
@@ -206,12 +207,23 @@ def test_init_copies_a_working_example_and_overwrites_nothing(run, tmp_path):
 
 
 def command_reference():
-    root = click.Context(cli.cli, info_name="promptlab", terminal_width=100, **cli.cli.context_settings)
-    pages = [
-        f"### promptlab {name}\n\n```text\n{command.get_help(click.Context(command, root, name))}\n```\n"
-        for name, command in cli.cli.commands.items()
+    """Each command with its options. Those that several commands share are described once."""
+    commands, uses = [], Counter()
+    for name, command in cli.cli.commands.items():
+        usage = [name, *(p.human_readable_name for p in command.params if isinstance(p, click.Argument))]
+        options = [p for p in command.params if isinstance(p, click.Option)]
+        names = ", ".join(f"`{p.opts[0]}`" for p in options)
+        commands.append(f"| `{' '.join(usage)}` | {command.get_short_help_str(200)} | {names} |")
+        uses.update((p.opts[0], p.help) for p in options)
+    lines = [
+        "<!-- Generated: UPDATE_DOCS=1 pytest tests/test_cli.py -->\n",
+        "| Command | Does | Options |\n| --- | --- | --- |",
+        *commands,
+        "\n`promptlab COMMAND --help` describes each option. Several commands share these:\n",
+        "| Option | Meaning |\n| --- | --- |",
+        *(f"| `{name}` | {text} |" for (name, text), n in uses.items() if n > 1),
     ]
-    return "\n".join(["<!-- Generated: UPDATE_DOCS=1 pytest tests/test_cli.py -->\n", *pages])
+    return "\n".join(lines) + "\n"
 
 
 def test_the_reference_has_the_current_commands():
