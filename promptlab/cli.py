@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import json
 import os
 import signal
 import sys
@@ -16,8 +15,6 @@ import click
 
 from promptlab import __version__
 from promptlab.errors import PromptlabError, without_ci_commands
-from promptlab.files import check_writable, export, refuse_overwriting, remove_outputs, write_atomically
-from promptlab.redaction import redact, redact_data, redact_error
 
 if TYPE_CHECKING:
     from promptlab.inputs.experiment import Experiment
@@ -57,30 +54,12 @@ def _outputs(*kinds: str) -> Callable[[Any], Any]:
     return add
 
 
-def _chosen(outputs: dict[str, Any], dry_run: bool) -> dict[str, Any]:
-    """A plan has no results to export, so a dry run leaves those files alone."""
-    return {kind: outputs[kind] for kind in ("as_json", "html", "markdown")} if dry_run else outputs
-
-
-def _load(file: Path, outputs: dict[str, Any], baseline: Path | None = None) -> "Experiment":
-    try:
-        from promptlab.inputs.experiment import Experiment
-
-        return Experiment.load(file)
-    except BaseException:
-        # Its inputs are unknown, so any file that it names is taken for one.
-        text = b""
-        with suppress(OSError):
-            text = file.read_bytes().replace(b"\0", b"")
-        paths = {kind: path for kind, path in outputs.items() if isinstance(path, Path)}
-        named = [path for path in paths.values() if os.fsencode(path.name) in text]
-        with _replacing(paths, [file, file.parent / "labels.jsonl", baseline, *named]):
-            raise
-
-
 @contextmanager
 def _replacing(paths: dict[str, Path], inputs: Sequence[Path | None]) -> Iterator[None]:
     """CI publishes whatever files it finds, so a run that fails must not leave those of one that passed."""
+    from promptlab.files import export, remove_outputs
+    from promptlab.redaction import redact_error
+
     try:
         remove_outputs(inputs, paths.values())
         yield
@@ -108,9 +87,13 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def _present(
-    work: Callable[[], Any], inputs: Sequence[Path | None], as_json: bool, **paths: Path | None
-) -> Any:
+def _present(work: Callable[[], Any], inputs: Sequence[Path | None], as_json: bool, **paths: Any) -> Any:
+    """Do the work, write its result to each of the ``paths``, and print it."""
+    import json
+
+    from promptlab.files import check_writable, refuse_overwriting
+    from promptlab.redaction import redact_data
+
     wanted = {kind: path for kind, path in paths.items() if path}
     with _replacing(wanted, inputs):
         # Find out before any call is paid for.
@@ -134,6 +117,52 @@ def _present(
     return result
 
 
+def _run(
+    work: Callable[["Experiment"], Any],
+    file: Path,
+    dry_run: bool,
+    as_json: bool,
+    baseline: Path | None = None,
+    **outputs: Path | None,
+) -> Any:
+    """Present the work on an experiment's file. After a dry run, the command ends here."""
+    paths = {kind: path for kind, path in outputs.items() if path}
+    if dry_run:
+        # A plan has no results to export, so it leaves those files alone.
+        paths = {kind: path for kind, path in paths.items() if kind in ("html", "markdown")}
+    try:
+        from promptlab.inputs.experiment import Experiment
+
+        experiment = Experiment.load(file)
+    except BaseException:
+        # Its inputs are unknown, so any file that it names is taken for one.
+        text = b""
+        with suppress(OSError):
+            text = file.read_bytes().replace(b"\0", b"")
+        named = [path for path in paths.values() if os.fsencode(path.name) in text]
+        with _replacing(paths, [file, file.parent / "labels.jsonl", baseline, *named]):
+            raise
+    result = _present(partial(work, experiment), [*experiment.files, baseline], as_json, **paths)
+    if dry_run:
+        click.get_current_context().exit(0)
+    return result
+
+
+def _cost_first(plan: Callable[..., Any], work: Callable[..., Any], dry_run: bool) -> Callable[..., Any]:
+    """Work that shows its plan before it starts. In a dry run, the plan is all."""
+
+    def both(*arguments: Any, **keys: Any) -> Any:
+        click.echo(f"{plan(*arguments, **keys)!r}\n", err=True)
+        return work(*arguments, **keys)
+
+    return plan if dry_run else both
+
+
+def _refuse_outage(result: Any) -> None:
+    if result.calls_failed:
+        raise PromptlabError(result.outage)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="promptlab")
 def cli() -> None:
@@ -147,7 +176,8 @@ def init(folder: Path) -> None:
     from promptlab.workflows import starter
 
     copied, kept = starter.init(folder)
-    click.echo(f"Copied {copied} files to {folder}." + f" Left {kept} that were already there." * bool(kept))
+    left = f" Left {kept} that were already there." if kept else ""
+    click.echo(f"Copied {copied} files to {folder}.{left}")
     click.echo(f"Next: promptlab compare {folder / 'data/support/experiment.yaml'}")
     click.echo(f"  or: jupyter lab {folder / 'notebooks/01_compare_prompts.ipynb'}")
     click.echo(f"Your own: jupyter lab {folder / starter.OWN / starter.FIRST_NOTEBOOK}")
@@ -163,37 +193,17 @@ def init(folder: Path) -> None:
 @_refresh
 @_dask
 def compare(
-    file: Path,
-    dry_run: bool,
-    require: "Requirement",
-    stop_early: bool,
-    confirm: bool,
-    refresh: bool,
-    dask: str,
-    **outputs: Any,
+    require: "Requirement", stop_early: bool, confirm: bool, refresh: bool, dask: str, **options: Any
 ) -> int:
     """Compare the experiment's candidate with its baseline.
 
     Exits 0 if the requirement is met, 2 if not, and 1 if the run could not tell.
     """
-    from promptlab.workflows import comparing
+    from promptlab.workflows.comparing import compare, plan
 
-    outputs = _chosen(outputs, dry_run)
-    experiment = _load(file, outputs)
-    if dry_run:
-        _present(
-            lambda: comparing.plan(experiment, confirm=confirm, refresh=refresh), experiment.files, **outputs
-        )
-        return 0
-    result = _present(
-        lambda: comparing.compare(
-            experiment, require=require, stop_early=stop_early, confirm=confirm, refresh=refresh, dask=dask
-        ),
-        experiment.files,
-        **outputs,
-    )
-    if result.calls_failed:
-        raise PromptlabError(result.outage)
+    work = plan if options["dry_run"] else partial(compare, require=require, stop_early=stop_early, dask=dask)
+    result = _run(partial(work, confirm=confirm, refresh=refresh), **options)
+    _refuse_outage(result)
     return int(result.exit_code(require))
 
 
@@ -205,22 +215,16 @@ def compare(
 @_confirm
 @_refresh
 @_dask
-def score(
-    file: Path, candidate: str | None, dry_run: bool, confirm: bool, refresh: bool, dask: str, **outputs: Any
-) -> int:
+def score(candidate: str | None, confirm: bool, refresh: bool, dask: str, **options: Any) -> int:
     """Grade one prompt alone: its pass rates and its failing cases.
 
     Exits 2 if a floor or a required dimension is missed, and 1 if the run could not tell.
     """
-    from promptlab.workflows import scoring
+    from promptlab.workflows.scoring import plan_score, score
 
-    outputs = _chosen(outputs, dry_run)
-    experiment = _load(file, outputs)
-    work = scoring.plan_score if dry_run else partial(scoring.score, dask=dask)
-    result = _present(
-        partial(work, experiment, candidate, confirm=confirm, refresh=refresh), experiment.files, **outputs
-    )
-    return 0 if dry_run else int(result.exit_code)
+    work = plan_score if options["dry_run"] else partial(score, dask=dask)
+    result = _run(partial(work, candidate=candidate, confirm=confirm, refresh=refresh), **options)
+    return int(result.exit_code)
 
 
 @cli.command()
@@ -275,37 +279,25 @@ def pairwise(
 @_outputs("html", "markdown", "csv", "junit")
 @_dry_run
 @_dask
-def gate(
-    file: Path,
-    baseline: Path | None,
-    no_baseline: bool,
-    save: Path | None,
-    dry_run: bool,
-    dask: str,
-    **outputs: Any,
-) -> int:
+def gate(baseline: Path | None, no_baseline: bool, save: Path | None, dask: str, **options: Any) -> int:
     """Check that fresh answers still mean the same as the references.
 
     Exits 0 to pass, 2 to block, 3 for review, and 1 if it could not evaluate.
     """
+    from promptlab.files import check_writable, refuse_overwriting
     from promptlab.workflows import gating
 
-    outputs = _chosen(outputs, dry_run)
-    experiment = _load(file, outputs, baseline)
-
-    def work() -> Any:
+    def work(experiment: "Experiment") -> Any:
         if baseline and no_baseline:
             raise click.UsageError("Give --baseline or --no-baseline, not both.")
-        if dry_run:
+        if options["dry_run"]:
             return gating.plan_gate(experiment)
         if save:
-            refuse_overwriting([], [save, *(path for path in outputs.values() if isinstance(path, Path))])
+            refuse_overwriting([], [save, *map(options.get, _EXPORTS)])
             check_writable(save)
         return gating.gate(experiment, baseline=False if no_baseline else baseline, save=save, dask=dask)
 
-    run = _present(work, [*experiment.files, baseline], **outputs)
-    if dry_run:
-        return 0
+    run = _run(work, baseline=baseline, **options)
     click.echo(f"The run is saved in {save or run.path}", err=True)
     return int(run.exit_code)
 
@@ -330,32 +322,13 @@ def accept(file: Path, run: Path, note: str) -> None:
 @_dry_run
 @_refresh
 @_dask
-def blame(
-    file: Path, dimension: str, candidate: str | None, dry_run: bool, refresh: bool, dask: str, **outputs: Any
-) -> None:
+def blame(dimension: str, candidate: str | None, refresh: bool, dask: str, **options: Any) -> None:
     """Find the edit that made a dimension worse. The cost is shown first."""
-    from promptlab.workflows import blame as blaming
+    from promptlab.workflows.blame import blame, plan_blame
 
-    experiment = _load(file, outputs)
-
-    def work() -> Any:
-        plan = blaming.plan_blame(experiment, dimension, candidate=candidate, refresh=refresh)
-        if dry_run:
-            return plan
-        click.echo(f"{plan!r}\n", err=True)
-        return blaming.blame(experiment, dimension, candidate=candidate, refresh=refresh, dask=dask)
-
-    result = _present(work, experiment.files, **outputs)
-    if not dry_run and result.calls_failed:
-        raise PromptlabError(result.outage)
-
-
-def _planned(plan: Callable[[], Any], work: Callable[[], Any], dry_run: bool) -> Any:
-    """Show the cost first. A dry run ends there."""
-    if dry_run:
-        return plan()
-    click.echo(f"{plan()!r}\n", err=True)
-    return work()
+    work = _cost_first(plan_blame, partial(blame, dask=dask), options["dry_run"])
+    result = _run(partial(work, dimension=dimension, candidate=candidate, refresh=refresh), **options)
+    _refuse_outage(result)
 
 
 @cli.command()
@@ -368,8 +341,8 @@ def cases(file: Path, n: int, out: Path | None, dry_run: bool, as_json: bool) ->
     """Have the judge's model write cases, aimed at what the edit could break."""
     from promptlab.workflows.generating import generate_cases, plan_cases
 
-    steps = partial(plan_cases, file, n), partial(generate_cases, file, n, out)
-    _present(lambda: _planned(*steps, dry_run), [], as_json)
+    work = _cost_first(plan_cases, partial(generate_cases, out=out), dry_run)
+    _present(partial(work, file, n), [], as_json)
 
 
 @cli.command()
@@ -377,15 +350,13 @@ def cases(file: Path, n: int, out: Path | None, dry_run: bool, as_json: bool) ->
 @_candidate
 @_outputs("html", "markdown")
 @_dry_run
-def explain(file: Path, candidate: str | None, dry_run: bool, **outputs: Any) -> None:
+def explain(candidate: str | None, **options: Any) -> None:
     """Find themes in how the two sides' answers differ, or in one prompt's failures."""
     from promptlab.workflows.explaining import explain, plan_explain
 
-    experiment = _load(file, outputs)
-    steps = [partial(step, experiment, candidate=candidate) for step in (plan_explain, explain)]
-    result = _present(lambda: _planned(steps[0], steps[1], dry_run), experiment.files, **outputs)
-    if not dry_run and result.calls_failed:
-        raise PromptlabError(result.outage)
+    work = _cost_first(plan_explain, explain, options["dry_run"])
+    result = _run(partial(work, candidate=candidate), **options)
+    _refuse_outage(result)
 
 
 @cli.command()
@@ -394,23 +365,23 @@ def explain(file: Path, candidate: str | None, dry_run: bool, **outputs: Any) ->
 @click.option("--out", type=_FILE, help="Write the new prompt here, if it is confirmed.")
 @_outputs("html", "markdown")
 @_dry_run
-def improve(file: Path, candidate: str | None, out: Path | None, dry_run: bool, **outputs: Any) -> int:
+def improve(candidate: str | None, out: Path | None, **options: Any) -> int:
     """Search for a better prompt, and test it once on held-back cases.
 
     Exits 0 if it is BETTER than the baseline there, 2 if not, and 1 if the run could not tell.
     """
+    from promptlab.files import check_writable, refuse_overwriting, write_atomically
     from promptlab.workflows.improving import improve, plan_improve
 
-    experiment = _load(file, outputs)
-    if out:
-        refuse_overwriting(experiment.files, [out, outputs["html"], outputs["markdown"]])
-        check_writable(out)
-    steps = [partial(step, experiment, candidate=candidate) for step in (plan_improve, improve)]
-    result = _present(lambda: _planned(steps[0], steps[1], dry_run), experiment.files, **outputs)
-    if dry_run:
-        return 0
-    if result.comparison and result.comparison.calls_failed:
-        raise PromptlabError(result.comparison.outage)
+    def work(experiment: "Experiment") -> Any:
+        if out:
+            refuse_overwriting(experiment.files, [out, *map(options.get, _EXPORTS)])
+            check_writable(out)
+        return _cost_first(plan_improve, improve, options["dry_run"])(experiment, candidate=candidate)
+
+    result = _run(work, **options)
+    if result.comparison:
+        _refuse_outage(result.comparison)
     if out and result.prompt is not None:
         click.echo(f"Wrote {write_atomically(out, result.prompt)}", err=True)
     return 2 if result.prompt is None else 0
@@ -433,5 +404,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         click.echo("Interrupted. The replies so far are kept: run again to go on from here.", err=True)
         code = 130
     except PromptlabError as error:
+        from promptlab.redaction import redact
+
         click.echo(without_ci_commands(f"Error: {redact(str(error))}"), err=True)
     sys.exit(code)

@@ -62,6 +62,15 @@ def test_a_whole_process_prints_only_json_whatever_a_function_prints(command, wr
     assert (done.returncode, json.loads(done.stdout)["by_dimension"]["good"]["n"]) == (0, 12)
 
 
+def test_help_imports_nothing_that_a_run_needs(command):
+    done = command("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition(" ")[2] for line in done.stderr.splitlines()}
+    assert {name for name in imported if name.startswith("promptlab.")} == {
+        "promptlab.cli",
+        "promptlab.errors",
+    }
+
+
 def test_exports_are_written_and_the_rows_give_the_same_verdicts(run, server, write_experiment, tmp_path):
     path = write_experiment(12, **served(server))
     exports = ["--markdown", "out/r.md", "--csv", "r.csv", "--comparisons", "r.jsonl"]
