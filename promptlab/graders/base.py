@@ -1,9 +1,9 @@
-"""What a grader reads, what it gives, and the protocol between them."""
+"""What a grader reads, what it gives, and the base of every grader."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 from promptlab.graders.transcript import said
 from promptlab.inputs.dimensions import Dimension
@@ -105,24 +105,21 @@ class Score:
     """What a measure found, in its own unit."""
 
 
-class Grader(Protocol):
-    dimension: Dimension
-    pairwise: bool
-    """Whether it reads two answers side by side. Otherwise it passes or fails each alone."""
-    paid: bool
-
-    async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
-        """A score for each of the outputs: one alone, or the baseline's and the candidate's."""
-
-
-class Pointwise(ABC):
-    """The base of a grader that reads each answer alone."""
-
+class Grader(ABC):
     pairwise = False
+    """Whether it reads two answers side by side. Otherwise it passes or fails each alone."""
     paid = False
 
     def __init__(self, dimension: Dimension) -> None:
         self.dimension = dimension
+
+    @abstractmethod
+    async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
+        """A score for each of the outputs: one alone, or the baseline's and the candidate's."""
+
+
+class Pointwise(Grader):
+    """The base of a grader that reads each answer alone."""
 
     @abstractmethod
     async def mark(self, session: Session, case: Case, output: Output) -> Score:
@@ -145,16 +142,13 @@ async def caught(output: Output, scoring: Awaitable[Score]) -> Score:
         return output.score(error=error.message)
 
 
-class Answered:
+class Answered(Grader):
     """Whether there is an answer at all. A crash or a blank must not pass for brevity."""
-
-    pairwise = False
-    paid = False
 
     def __init__(self, others: Sequence[Dimension]) -> None:
         usual, other = ANSWERED
         name = other if any(dimension.id == usual for dimension in others) else usual
-        self.dimension = Dimension(id=name, description="Gives an answer.", grader="judge")
+        super().__init__(Dimension(id=name, description="Gives an answer.", grader="judge"))
 
     async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
         return [

@@ -72,9 +72,9 @@ class ModelJudge:
 
     def grader(self, dimension: Dimension, instructions: Template, *, alone: bool) -> Grader:
         criterion = Criterion(self.model, dimension, instructions)
-        return (
-            PassFailGrader(criterion) if alone or self.grades_alone(dimension) else PairwiseGrader(criterion)
-        )
+        if alone or self.grades_alone(dimension):
+            return PassFailGrader(criterion)
+        return PairwiseGrader(criterion)
 
     def similarity(self, prompt: str | None, threshold: float) -> tuple[Grader, str]:
         needed = questions.PLACEHOLDERS[1:3]
@@ -82,9 +82,8 @@ class ModelJudge:
             raise PromptlabError(
                 f"judge_prompt lacks {listing(lacking)}, so the judge would not see that text. Add it."
             )
-        return SimilarityGrader(self.model, prompt, threshold), digest(
-            (prompt or questions.SIMILARITY).strip()
-        )
+        prompt_hash = digest((prompt or questions.SIMILARITY).strip())
+        return SimilarityGrader(self.model, prompt, threshold), prompt_hash
 
 
 @dataclass(frozen=True)
@@ -111,14 +110,15 @@ class Criterion:
         )
 
 
-class PairwiseGrader:
+class PairwiseGrader(Grader):
     """The judge picks the better of two answers, in both orders."""
 
     pairwise = True
     paid = True
 
     def __init__(self, criterion: Criterion) -> None:
-        self.criterion, self.dimension = criterion, criterion.dimension
+        super().__init__(criterion.dimension)
+        self.criterion = criterion
 
     async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
         old, new = outputs

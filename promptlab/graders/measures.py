@@ -1,17 +1,17 @@
 """Cost, latency and length as dimensions. They need no judge, and lower is better."""
 
+import math
 from collections.abc import Sequence
 
-from promptlab.graders.base import Output, Score
+from promptlab.graders.base import Grader, Output, Score
 from promptlab.graders.reading import count_words
-from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case
 from promptlab.models.budget import dollars
 from promptlab.models.session import Session
 
 
 def amount_text(measure: str, amount: float) -> str:
-    if amount != amount:
+    if math.isnan(amount):
         return "unknown"
     if measure == "cost":
         return dollars(amount)
@@ -28,25 +28,22 @@ def _amount(measure: str, output: Output) -> float | None:
     return output.cost if measure == "cost" else output.latency
 
 
-class MeasureGrader:
+class MeasureGrader(Grader):
     """Each score holds its ``amount``, and its value says which of the two is the lower."""
 
     pairwise = True
-    paid = False
-
-    def __init__(self, dimension: Dimension) -> None:
-        self.dimension, self._measure = dimension, str(dimension.measure)
 
     async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
         return [self._score(one, other) for one, other in zip(outputs, outputs[::-1], strict=True)]
 
     def _score(self, output: Output, other: Output) -> Score:
-        own, theirs = (None if o.text is None else _amount(self._measure, o) for o in (output, other))
+        measure = str(self.dimension.measure)
+        own, theirs = (None if o.text is None else _amount(measure, o) for o in (output, other))
         if own is None or theirs is None:
             lacking = output if own is None else other
             remedy = "A function must return its whole completion, from a model with a known price."
-            error = lacking.error or f"its {self._measure} is unknown. {remedy}"
+            error = lacking.error or f"its {measure} is unknown. {remedy}"
             return output.score(against=other.variant, amount=own, error=f"{lacking.variant}: {error}")
         value = 0.5 if own == theirs else float(own < theirs)
-        reason = f"{amount_text(self._measure, own)} against {amount_text(self._measure, theirs)}."
+        reason = f"{amount_text(measure, own)} against {amount_text(measure, theirs)}."
         return output.score(value, reason, against=other.variant, amount=own)
