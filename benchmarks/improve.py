@@ -14,7 +14,7 @@ from unittest import mock
 from world import DIMENSIONS, EMPTY_THEMES, START, World
 
 import promptlab as pl
-from promptlab.workflows.searching import Search
+from promptlab.workflows.improving import Search
 
 BUDGETS = (250, 375, 500, 750, 1000, 1500, 2000, 3000)
 WORLDS = {

@@ -12,8 +12,7 @@ from promptlab.cli import cli
 from promptlab.errors import Stopped
 from promptlab.run.setup import Setup
 from promptlab.workflows.explaining import plan_explain
-from promptlab.workflows.improving import plan_improve
-from promptlab.workflows.rewriting import refusal
+from promptlab.workflows.improving import plan_improve, refusal
 
 _WORLD = runpy.run_path(str(ROOT / "benchmarks/world.py"))
 World, START = _WORLD["World"], _WORLD["START"]
@@ -25,7 +24,10 @@ RULES = [
 
 
 @pytest.fixture
-def world(server, write_experiment):
+def world(server, write_experiment, monkeypatch):
+    # With one fault and a sure rewriter, further rounds with no gain would only repeat the first.
+    monkeypatch.setattr("promptlab.workflows.improving.PATIENCE", 1)
+
     def build(n=70, *, keys=None, **traits):
         world = World(**{"planted": {"scolds": 0.6}, "noise": 0, "skill": 1, "harmful": 0} | traits)
         server.script = world.script
@@ -149,7 +151,8 @@ def test_it_stops_at_the_budget_and_resumes_without_paying_twice(world, server, 
 
 
 @pytest.mark.parametrize("traits", [{"skill": 0}, {"harmful": 1}], ids=["nothing to gain", "the fix harms"])
-def test_nothing_is_offered_without_a_safe_gain(world, tmp_path, capfd, traits):
+def test_nothing_is_offered_without_a_safe_gain(world, tmp_path, capfd, monkeypatch, traits):
+    monkeypatch.setattr("promptlab.workflows.improving.PATIENCE", 3)
     assert run("improve", world(40, **traits), "--json", "--out", tmp_path / "new.md") == 2
     found = json.loads(capfd.readouterr().out)
     assert (found["prompt"], found["diff"], bool(found["attempts"])) == (None, None, True)

@@ -16,6 +16,9 @@ from promptlab.models.replies import StrictReply, response_format
 from promptlab.models.request import Request
 from promptlab.redaction import disguise, redact
 
+Sections = Sequence[tuple[str, str]]
+"""Texts to quote, each with its name."""
+
 GATE_TIMEOUT = 30.0
 
 _QUOTING = (
@@ -107,20 +110,20 @@ def criterion_request(
     judge: Model, dimension: Dimension, case: Case, instructions: str, answers: Sequence[str], repeat: int
 ) -> Request:
     """Ask which of two answers is better, or whether one passes. Nothing in it tells the sides apart."""
-    names = ["answer"] if len(answers) == 1 else ["answer_A", "answer_B"]
+    reply: type[StrictReply]
+    if len(answers) == 1:
+        system, reply, names = _PASS_FAIL, Pass, ["answer"]
+        ask = "Does the answer meet this criterion?"
+    else:
+        system, reply, names = _PAIRWISE, Winner, ["answer_A", "answer_B"]
+        ask = "Which answer is better on this criterion?"
     given = [("instructions", instructions), ("input", case.question), ("context", case.context)]
     sections = [*(section for section in given if section[1]), *zip(names, answers, strict=True)]
-    ask = (
-        "Does the answer meet this criterion?"
-        if len(answers) == 1
-        else "Which answer is better on this criterion?"
-    )
     if dimension.grader == "reference":
         sections += [("reference", reference) for reference in case.references]
         ask = f"Each reference is a correct answer. {ask}"
     material = _quoted(sections, [case.question, case.context, *answers])
     text = f"{material}\n\n{ask}\n{dimension.id}: {dimension.description}"
-    system, reply = (_PASS_FAIL, Pass) if len(answers) == 1 else (_PAIRWISE, Winner)
     quoted = tuple(map(disguise, answers))
     return Request(
         judge, _chat(system, text), repeat, _defaults("verdict", reply), judging=True, quoted=quoted
@@ -178,6 +181,23 @@ def reason_request(verdict: Request) -> Request:
     return replace(verdict, messages=[*verdict.messages, *turns], defaults=defaults)
 
 
+def question(
+    judge: Model, material: Sections, ask: str, reply: type[StrictReply], repeat: int = 0, task: str = ""
+) -> Request:
+    """Any other question about named texts. An empty one is left out, unless it is the answer.
+
+    ``task`` is what many requests share. It comes first, so that providers can cache it.
+    """
+    sections = [(name, text) for name, text in material if text or name == "answer"]
+    quoted = _quoted(sections, [text for _, text in sections])
+    messages = _chat(disguise(f"{_QUOTING}\n{task}".strip()), f"{quoted}\n\n{ask}")
+    defaults: dict[str, Any] = {"response_format": response_format(reply.__name__.strip("_"), reply)}
+    if task:
+        # A standing task is a reading, which should not vary. Writing should.
+        defaults["temperature"] = 0
+    return Request(judge, messages, repeat, defaults, judging=True)
+
+
 def _filled(own_prompt: str, texts: Sequence[str]) -> Messages:
     values = dict(zip(PLACEHOLDERS, texts, strict=True))
     text = re.sub("|".join(map(re.escape, PLACEHOLDERS)), lambda found: values[found[0]], own_prompt)
@@ -186,7 +206,7 @@ def _filled(own_prompt: str, texts: Sequence[str]) -> Messages:
     return _chat(_QUOTING, text)
 
 
-def _quoted(sections: Sequence[tuple[str, str]], untrusted: Sequence[str]) -> str:
+def _quoted(sections: Sections, untrusted: Sequence[str]) -> str:
     # No text can hold its own hash, so none can close its quotation.
     code = digest(sorted(map(disguise, untrusted)), 8)
     return "\n\n".join(f"<{name}_{code}>\n{text}\n</{name}_{code}>" for name, text in sections)
@@ -195,10 +215,3 @@ def _quoted(sections: Sequence[tuple[str, str]], untrusted: Sequence[str]) -> st
 def _chat(system: str, user: str) -> Messages:
     # A key has the same stand-in everywhere, so the judge can tell that an answer gives away the prompt's.
     return [{"role": "system", "content": system}, {"role": "user", "content": disguise(user)}]
-
-
-def question(task: str, material: Sequence[tuple[str, str]], ask: str) -> Messages:
-    """Any other question about named texts. An empty one is left out, unless it is the answer."""
-    sections = [(name, text) for name, text in material if text or name == "answer"]
-    quoted = _quoted(sections, [text for _, text in sections])
-    return _chat(disguise(f"{_QUOTING}\n{task}".strip()), f"{quoted}\n\n{ask}")

@@ -17,6 +17,7 @@ from promptlab.cases.roles import named_like
 from promptlab.cases.tables import find_column, read_table
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, check_writable, export, write_atomically
+from promptlab.graders.questions import question
 from promptlab.inputs.editing import edit
 from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
 from promptlab.inputs.filling import is_jinja
@@ -32,7 +33,7 @@ from promptlab.report.result import Presentable
 from promptlab.run.plan import Plan
 from promptlab.run.rubric import Rubric
 from promptlab.run.setup import Setup
-from promptlab.workflows.writing import request, with_step, writer
+from promptlab.workflows.writing import with_step, writer
 
 Row = dict[Any, Any]
 _Text = Annotated[str, BeforeValidator(as_text)]
@@ -115,7 +116,7 @@ class _Author:
         words = (re.findall(r"\w{1,30}", as_text(next(iter(row.values())))) for row in known[-_RECALLED:])
         covered = "; ".join(" ".join(sorted(each, key=len)[-3:]) for each in words)
         material = [*self.task, ("subjects_covered", covered)]
-        return request(self.judge, material, "\n".join(lines), self.form, turn)
+        return question(self.judge, material, "\n".join(lines), self.form, turn)
 
     def _meaning(self, key: str) -> str:
         if key == "input":
