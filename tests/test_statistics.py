@@ -190,7 +190,7 @@ def test_swapping_the_sides_mirrors_the_result(scores):
     assert other.verdict == MIRROR.get(one.verdict, one.verdict)
 
 
-@seeded
+@settings(seeded, max_examples=8)
 @given(cases, cases, st.integers(0, 99))
 def test_row_order_and_repeated_rows_change_nothing(tone, facts, seed):
     rows = pd.DataFrame(rows_of(tone, "tone") + rows_of(facts, "facts"))

@@ -29,37 +29,31 @@ def decide(
     credited = {name: at_worst[name] if name in answering else e for name, e in seen.items()}
     gains, harms = _confirmed(credited, "BETTER"), _confirmed(seen, "WORSE")
     if gains and harms:
-        return Decision(
-            "MIXED", f"The candidate is confirmed better on {gains}, and confirmed worse on {harms}."
-        )
+        reason = f"The candidate is confirmed better on {gains}, and confirmed worse on {harms}."
+        return Decision("MIXED", reason)
     if harms:
         return Decision("WORSE", f"The candidate is confirmed worse on {harms}, with no confirmed gain.")
     if thin := {name: e.doubt for name, e in seen.items() if e.verdict == "INSUFFICIENT_EVIDENCE"}:
         return Decision("INSUFFICIENT_EVIDENCE", f"There is too little to go on for {_explained(thin)}.")
 
     doubts = {name: doubt for name, e in seen.items() if (doubt := e.doubt or at_worst[name].doubt)}
-    if doubts and gains:
-        reason = f"The candidate is better on {gains}, but is not shown to be safe on {_explained(doubts)}."
-        return Decision("INCONCLUSIVE", reason)
     if doubts:
-        reason = f"No gain is confirmed, and the candidate is not shown to be safe on {_explained(doubts)}."
-        return Decision("INCONCLUSIVE", reason)
+        lead = "No gain is confirmed, and the candidate"
+        if gains:
+            lead = f"The candidate is better on {gains}, but"
+        return Decision("INCONCLUSIVE", f"{lead} is not shown to be safe on {_explained(doubts)}.")
     # At worst there may be too few labels left to correct a gain, so it must have been seen as well.
     gained = {name: at_worst[name] for name, e in seen.items() if e.verdict == "BETTER" and e.confirmed}
     if sure := _confirmed(gained, "BETTER"):
-        return Decision(
-            "BETTER", f"The candidate is confirmed better on {sure}, and safe on every dimension.", True
-        )
-    if gains:
+        name, reason = "BETTER", f"The candidate is confirmed better on {sure}, and safe on every dimension."
+    elif gains:
+        name = "INCONCLUSIVE"
         reason = f"The candidate would be better on {gains}, but not if the missing cases went against it."
-        return Decision("INCONCLUSIVE", reason, True)
-    if all(estimate.verdict == "TIED" for estimate in seen.values()):
-        return Decision(
-            "TIED", "The two are tied on every dimension: any difference is within the margin.", True
-        )
-    return Decision(
-        "INCONCLUSIVE", "No gain is confirmed, but the candidate is safe on every dimension.", True
-    )
+    elif all(estimate.verdict == "TIED" for estimate in seen.values()):
+        name, reason = "TIED", "The two are tied on every dimension: any difference is within the margin."
+    else:
+        name, reason = "INCONCLUSIVE", "No gain is confirmed, but the candidate is safe on every dimension."
+    return Decision(name, reason, no_worse=True)
 
 
 def joined(names: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol
 
 import numpy as np
@@ -21,18 +22,12 @@ _SWAPS = 1000
 
 
 class Limits(Protocol):
-    @property
-    def acceptable_variance(self) -> float: ...
-    @property
-    def min_mean(self) -> float: ...
-    @property
-    def max_ks(self) -> float: ...
-    @property
-    def max_std_increase(self) -> float: ...
-    @property
-    def max_flagged(self) -> int | None: ...
-    @property
-    def chance(self) -> float: ...
+    acceptable_variance: float
+    min_mean: float
+    max_ks: float
+    max_std_increase: float
+    max_flagged: int | None
+    chance: float
 
 
 @dataclass(frozen=True)
@@ -76,23 +71,7 @@ def run_checks(
     if worst(checks) == "COULD_NOT_EVALUATE":
         return checks
 
-    gone = int((~baseline.index.isin(scores.index)).sum())
-    many = too_many_missing(gone, len(baseline) - gone)
-    reason = f"{gone} of the baseline's {len(baseline)} questions are no longer asked."
-    checks.append(
-        Check(
-            "Questions dropped", f"{gone}", f"at most {MAX_MISSING:.0%}", "REVIEW" if many else "PASS", reason
-        )
-    )
-    down = [str(question) for question in fallen(new, baseline, limits) if question not in recovered]
-    named = ", ".join(down[:5]) + (" and more" if len(down) > 5 else "")
-    reason = (
-        f"{len(down)} of the answers that were acceptable fell by {FALL} or more, and stayed down: {named}."
-    )
-    return [
-        *checks,
-        Check("Answers that broke", f"{len(down)}", "none", "REVIEW" if down else "PASS", reason),
-    ]
+    return [*checks, *_lost(scores, baseline, limits, recovered)]
 
 
 def fallen(scores: "pd.Series[float]", baseline: "pd.Series[float]", limits: Limits) -> list[str]:
@@ -147,6 +126,20 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
     yield from _shape(before, after, limits)
 
 
+def _lost(
+    scores: "pd.Series[float]", baseline: "pd.Series[float]", limits: Limits, recovered: Collection[str]
+) -> Iterator[Check]:
+    gone = int((~baseline.index.isin(scores.index)).sum())
+    outcome: Outcome = "REVIEW" if too_many_missing(gone, len(baseline) - gone) else "PASS"
+    reason = f"{gone} of the baseline's {len(baseline)} questions are no longer asked."
+    yield Check("Questions dropped", f"{gone}", f"at most {MAX_MISSING:.0%}", outcome, reason)
+
+    down = [str(question) for question in fallen(scores, baseline, limits) if question not in recovered]
+    n, named = len(down), ", ".join(down[:5]) + (" and more" if len(down) > 5 else "")
+    reason = f"{n} of the answers that were acceptable fell by {FALL} or more, and stayed down: {named}."
+    yield Check("Answers that broke", f"{n}", "none", "REVIEW" if down else "PASS", reason)
+
+
 def _shape(before: Floats, after: Floats, limits: Limits) -> Iterator[Check]:
     """KS and the spread. Unless ``chance`` is 1, they count only for the worse, and beyond luck."""
     ks, growth = ks_gap(before, after)[0], after.std(ddof=1) - before.std(ddof=1)
@@ -176,23 +169,18 @@ def dimension_check(
     rate = PassRate(floor).estimate(scores)
     shown = "none graded" if np.isnan(rate.value) else f"{rate.value:.0%} pass"
     needs = "all pass" if required else "no drop" if floor is None else f"at least {floor:.0%}"
+    check = partial(Check, name, shown, needs)
     failing = scores["id"][scores["value"] < 1].nunique()
     ungraded = scores["id"][scores["value"].isna()].nunique()
     n = scores["id"].nunique()
     if required and failing:
-        return Check(
-            name, shown, needs, "BLOCK", f"{name} is required, and {failing} of {n} answers fail it."
-        )
+        return check("BLOCK", f"{name} is required, and {failing} of {n} answers fail it.")
     if too_many_missing(ungraded, n - ungraded):
-        return Check(
-            name, shown, needs, "COULD_NOT_EVALUATE", f"{ungraded} of {n} answers lack a grade on {name}."
-        )
+        return check("COULD_NOT_EVALUATE", f"{ungraded} of {n} answers lack a grade on {name}.")
     if required and ungraded:
-        return Check(
-            name, shown, needs, "BLOCK", f"{name} is required, and {ungraded} of {n} answers lack a grade."
-        )
+        return check("BLOCK", f"{name} is required, and {ungraded} of {n} answers lack a grade.")
     if not rate.safe:
-        return Check(name, shown, needs, "BLOCK", f"On {name}, {rate.doubt}.")
+        return check("BLOCK", f"On {name}, {rate.doubt}.")
 
     after = scores["value"].fillna(0).groupby(scores["id"]).mean()
     shared = after.index.intersection(before.dropna().index)
@@ -200,8 +188,8 @@ def dimension_check(
         drop, p = paired_drop(before[shared].to_numpy(float), after[shared].to_numpy(float))
         if drop >= MIN_DROP and p <= BLOCK_P:
             reason = f"On the same questions, the pass rate of {name} dropped by {100 * drop:.0f} points."
-            return Check(name, shown, needs, "REVIEW", reason)
-    return Check(name, shown, needs, "PASS")
+            return check("REVIEW", reason)
+    return check("PASS")
 
 
 def paired_drop(before: Floats, after: Floats) -> tuple[float, float]:

@@ -22,14 +22,7 @@ _TASK_SIGNS = {
     "agent": r"\btools?\b|(?<!support )(?<!service )\bagent\b|function call|\bactions?\b|工具|调用|智能体",
 }
 # "Assistant" opens prompts of every kind, and a context alone suggests retrieval but does not prove it.
-_TASK_WEIGHTS = {
-    "chatbot": 1.0,
-    "RAG": 1.1,
-    "code": 1.3,
-    "translation": 3.0,
-    "summarisation": 3.0,
-    "agent": 1.3,
-}
+_TASK_WEIGHTS = {"RAG": 1.1, "code": 1.3, "agent": 1.3, "translation": 3.0, "summarisation": 3.0}
 # Prompts of every kind end by asking for a summary, so a sign counts for more in the opening sentence.
 _PASSING_MENTION = {"translation": 0.3, "summarisation": 0.3}
 _OPENING = re.compile(r"(you are [^.\n]*assistant[.\n])?.{20,}?([.!?]\s|[。\n]|$)|.*", re.DOTALL)
@@ -76,18 +69,9 @@ class PromptDiff(Presentable):
 
     def blocks(self, *, full: bool) -> list[Block]:
         change = ", ".join(self.kinds) or ("wording" if self.edits else "none")
-        facts = Facts(
-            [
-                fact
-                for fact in [
-                    ("Task", self.task),
-                    ("Change", change),
-                    ("Model", "; ".join(self.settings)),
-                    ("Intent", self.intent),
-                ]
-                if fact[1]
-            ]
-        )
+        model = "; ".join(self.settings)
+        known = {"Task": self.task, "Change": change, "Model": model, "Intent": self.intent}
+        facts = Facts([(name, text) for name, text in known.items() if text])
         if self.baseline != self.candidate:
             return [Diff(word_diff(self.baseline, self.candidate)), facts]
         same = "The prompts are the same." if self.baseline else "There is no prompt text to compare."
@@ -96,12 +80,15 @@ class PromptDiff(Presentable):
     @property
     def task(self) -> str:
         prompts = [_folded(read_form(text).wording) for text in (self.baseline, self.candidate)]
-        text = f"{' '.join(prompts)} {_folded(self.intent)}{' context' * self.has_context}"
+        text = f"{' '.join(prompts)} {_folded(self.intent)}"
+        if self.has_context:
+            text += " context"
         opening = " ".join(found[0] for prompt in prompts if (found := _OPENING.match(prompt)))
 
         def score(task: str) -> float:
             anywhere, early = ({m[0] for m in re.finditer(_TASK_SIGNS[task], t)} for t in (text, opening))
-            return _TASK_WEIGHTS[task] * (len(early) + len(anywhere - early) * _PASSING_MENTION.get(task, 1))
+            signs = len(early) + len(anywhere - early) * _PASSING_MENTION.get(task, 1)
+            return signs * _TASK_WEIGHTS.get(task, 1)
 
         best = max(_TASK_SIGNS, key=score)
         return best if score(best) else "other"
@@ -128,12 +115,15 @@ class PromptDiff(Presentable):
         """``shorter`` and ``longer`` are what is asked of the answers, or else what became of the prompt."""
         touched = f"{self.added}\n{self.removed}\n{self.intent}"
         kinds = [kind for kind in _KIND_SIGNS if kind not in ("shorter", "longer") and _shows(kind, touched)]
-        old, new = (count_words(read_form(text).wording) for text in (self.baseline, self.candidate))
-        growth = (new + 1) / (old + 1)
-        by_size = ["longer"] if growth > 1.5 else ["shorter"] if growth < 1 / 1.5 else []
         if self.settings:
             kinds.append("model")
-        return kinds + ([self.asks_for] if self.asks_for else by_size)
+        if self.asks_for:
+            return [*kinds, self.asks_for]
+        old, new = (count_words(read_form(text).wording) for text in (self.baseline, self.candidate))
+        growth = (new + 1) / (old + 1)
+        if not 1 / 1.5 <= growth <= 1.5:
+            kinds.append("longer" if growth > 1 else "shorter")
+        return kinds
 
     @cached_property
     def asks_for(self) -> str | None:
@@ -146,7 +136,10 @@ class PromptDiff(Presentable):
         for kind in gain:
             if gain[kind] > 0 or _shows(kind, self.intent):
                 return kind
-        return "longer" if gain["shorter"] else "shorter" if gain["longer"] else None
+        # To stop asking for one is to ask for the other.
+        if gain["shorter"] < 0:
+            return "longer"
+        return "shorter" if gain["longer"] < 0 else None
 
 
 def _folded(text: str) -> str:

@@ -211,6 +211,8 @@ def _joined(head: list[str], was: str, now: str, tail: list[str]) -> str:
         # The line break after the last sentence of a line belongs to the line.
         ends_line = start and not start.endswith("\n") and ("\n" in gap or not tail)
         return (start.rstrip() + gap if ends_line else start) + "".join(tail)
-    return (
-        start + "\n" * bool(start[-1:].strip()) + was + "\n" * bool(tail and was[-1].strip()) + "".join(tail)
-    )
+    if start and not start[-1].isspace():
+        start += "\n"
+    if tail and not was[-1].isspace():
+        was += "\n"
+    return start + was + "".join(tail)
