@@ -2,13 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_serializer, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from promptlab.cases.cells import as_text
 from promptlab.errors import did_you_mean
-from promptlab.inputs.schema import NUMBER, BadKey, Settings, one_of
-from promptlab.inputs.settings import Limit, Share
-from promptlab.inputs.sources import function_name
+from promptlab.inputs.settings import NUMBER, Amount, BadKey, Limit, Settings, Share
+from promptlab.inputs.sources import Function
 
 GraderName = Literal["rule", "reference", "pairwise", "judge", "measure"]
 Measure = Literal["cost", "latency", "tokens", "words", "steps"]
@@ -54,6 +53,9 @@ def _text(value: Any) -> Any:
     return value
 
 
+_AsWritten = Annotated[str | None, BeforeValidator(_text)]
+
+
 class Rule(Settings):
     """A check that code can make. An answer passes if it meets every condition that is set."""
 
@@ -61,16 +63,16 @@ class Rule(Settings):
     max_chars: Limit | None = None
     contains: list[str] | None = None
     not_contains: list[str] | None = None
-    regex: str | None = None
-    equals: str | None = None
+    regex: _AsWritten = None
+    equals: _AsWritten = None
     is_json: bool | None = Field(None, alias="json")
     json_schema: dict[str, Any] | str | None = None
-    function: Any = None
-    label: str | None = None
+    function: Function = None
+    label: _AsWritten = None
     fields: str | None = None
     number: str | None = None
     tool_calls: str | None = None
-    tolerance: Annotated[float, NUMBER, Field(ge=0)] | None = None
+    tolerance: Amount | None = None
 
     @property
     def gold(self) -> str | None:
@@ -85,19 +87,10 @@ class Rule(Settings):
             raise ValueError("give the text to look for, or a list of texts.")
         return list(map(_text, phrases))
 
-    @field_validator("equals", "regex", "label", mode="before")
-    @classmethod
-    def _as_written(cls, value: Any) -> Any:
-        return _text(value)
-
     @field_validator("fields", "tool_calls", mode="before")
     @classmethod
     def _given_in_place(cls, value: Any) -> Any:
         return as_text(value) if isinstance(value, dict | list) else value
-
-    @model_serializer(mode="wrap")
-    def _function_by_name(self, serialize: Any) -> Any:
-        return serialize(self) | ({"function": function_name(self.function)} if self.function else {})
 
     @model_validator(mode="before")
     @classmethod
@@ -140,25 +133,20 @@ class Dimension(Settings):
             raise ValueError(f'no template is called "{data}". {did_you_mean(data, TEMPLATES)}')
         return {"id": data, "description": TEMPLATES[data][0]}
 
-    @field_validator("grader", mode="before")
+    @field_validator("grader", "measure", mode="before")
     @classmethod
-    def _known_grader(cls, value: Any) -> Any:
-        return one_of(value, GraderName, "grader")
-
-    @field_validator("measure", mode="before")
-    @classmethod
-    def _known_measure(cls, value: Any) -> Any:
-        return one_of(value, Measure, "measure")
+    def _in_any_case(cls, value: Any, field: ValidationInfo) -> str:
+        choices = get_args(GraderName if field.field_name == "grader" else Measure)
+        name = str(value).strip().lower()
+        if name not in choices:
+            raise ValueError(f'no {field.field_name} is called "{value}". {did_you_mean(name, choices)}')
+        return name
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.measure:
-            if (
-                self.rule
-                or self.required
-                or self.min_pass_rate is not None
-                or self.grader not in (None, "measure")
-            ):
+            passes_or_fails = self.rule or self.required or self.min_pass_rate is not None
+            if passes_or_fails or self.grader not in (None, "measure"):
                 raise BadKey(
                     "measure", "it takes no rule, grader, `required` or floor. Keep only a `margin`."
                 )

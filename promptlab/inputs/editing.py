@@ -18,7 +18,7 @@ from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath, write_atomically
 from promptlab.inputs.entries import Entries
 from promptlab.inputs.experiment import BASELINE, Experiment
-from promptlab.inputs.schema import Settings, plain
+from promptlab.inputs.settings import Settings, plain
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from promptlab.cases.text import read_text
 from promptlab.cases.yaml_file import parse_yaml
 from promptlab.files import StrPath, digest, write_atomically
 from promptlab.inputs.experiment import BASELINE, CANDIDATE, Experiment
-from promptlab.inputs.schema import plain
-from promptlab.inputs.sources import grid, is_grid
+from promptlab.inputs.settings import plain
+from promptlab.inputs.sources import expanded
 
 Keys = tuple[str, ...]
 
@@ -29,10 +29,11 @@ class Entries:
     def sides(self) -> dict[str, Keys]:
         """Where each side is written."""
         found: dict[str, Keys] = {BASELINE: (BASELINE,)}
-        named: list[Keys] = [("candidates", name) for name in self[("candidates",)] or {}]
-        for keys in named or [(CANDIDATE,)]:
-            names = grid(self[keys], "".join(map(str, keys[1:]))) if is_grid(self[keys]) else [str(keys[-1])]
-            found |= dict.fromkeys(names, keys)
+        named = self[("candidates",)] or {}
+        for name, side in named.items():
+            found |= dict.fromkeys(expanded(side, str(name)), ("candidates", name))
+        if not named:
+            found |= dict.fromkeys(expanded(self[(CANDIDATE,)]), (CANDIDATE,))
         return found
 
     def change(self, keys: Keys, value: Any) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from dotenv import dotenv_values
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from promptlab.cases.text import read_text
@@ -15,10 +14,8 @@ from promptlab.cases.yaml_file import parse_yaml
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.files import StrPath
 from promptlab.inputs.dimensions import Dimension
-from promptlab.inputs.exchanges import Conversation, ToolResult
-from promptlab.inputs.schema import NUMBER, BadKey, Versioned
-from promptlab.inputs.settings import Amount, Count, Limit, Model, Thresholds
-from promptlab.inputs.sources import Source, grid, is_grid
+from promptlab.inputs.settings import NUMBER, Amount, BadKey, Count, Limit, Model, Thresholds, Versioned
+from promptlab.inputs.sources import Conversation, Source, ToolResult, expanded, is_grid
 
 BASELINE, CANDIDATE = "baseline", "candidate"
 HELD_BACK_SHARE = 0.4
@@ -74,12 +71,12 @@ class Experiment(Versioned):
         if is_grid(data.get(BASELINE)):
             raise BadKey(BASELINE, "there is one baseline. Give it one file and one model.")
         if is_grid(data.get(CANDIDATE)) and not data.get("candidates"):
-            return {**data, CANDIDATE: None, "candidates": grid(data[CANDIDATE])}
+            return {**data, CANDIDATE: None, "candidates": expanded(data[CANDIDATE])}
         if not isinstance(data.get("candidates"), Mapping):
             return data
         named: dict[str, Any] = {}
         for name, side in data["candidates"].items():
-            named |= grid(side, str(name)) if is_grid(side) else {name: side}
+            named |= expanded(side, str(name))
         return {**data, "candidates": named}
 
     @field_validator("cases")
@@ -231,6 +228,8 @@ def _read_dotenv(path: Path) -> None:
     """The real environment wins. What an earlier .env set gives way, so that a corrected key takes effect."""
     if not path.is_file():
         return
+    from dotenv import dotenv_values
+
     for name, value in dotenv_values(stream=io.StringIO(read_text(path))).items():
         if value is not None and os.environ.get(name) in (None, _from_dotenv.get(name)):
             os.environ[name] = _from_dotenv[name] = value

@@ -12,7 +12,7 @@ from promptlab.errors import PromptlabError
 from promptlab.files import StrPath
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.editing import rewrite
-from promptlab.inputs.schema import Versioned
+from promptlab.inputs.settings import VERSION, Versioned
 
 
 class _Library(Versioned):
@@ -27,12 +27,11 @@ def library_path() -> Path:
 
 def saved_dimensions(path: StrPath | None = None) -> list[Dimension]:
     """The dimensions in a library file, by default the user's own."""
-    if path is None and not library_path().exists():
-        return []
     file = Path(path or library_path())
-    return list(
-        _Library.parse(parse_yaml(read_text(file), str(file), round_trip=True) or {}, str(file)).dimensions
-    )
+    if path is None and not file.exists():
+        return []
+    document = parse_yaml(read_text(file), str(file), round_trip=True)
+    return list(_Library.parse(document or {}, str(file)).dimensions)
 
 
 def save_dimensions(dimensions: Iterable[Dimension], path: StrPath | None = None) -> Path:
@@ -43,6 +42,6 @@ def save_dimensions(dimensions: Iterable[Dimension], path: StrPath | None = None
         if dimension.rule and callable(dimension.rule.function):
             raise PromptlabError(f'To save "{dimension.id}", name its function as "module:name".')
         kept[dimension.id] = dimension.model_copy(update={"why": ""})
-    changes = {"version": _Library.VERSION, "dimensions": list(kept.values())}
+    changes = {"version": VERSION, "dimensions": list(kept.values())}
     rewrite(file, read_text(file) if file.exists() else "", changes, lambda d: _Library.parse(d, str(file)))
     return file

@@ -1,28 +1,30 @@
-"""Where one side's answers come from."""
+"""Where the parts of an exchange come from: a side's answers, what tools return, and the user's turns."""
 
 import os
 import re
 import subprocess
 from collections.abc import Mapping
-from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import PlainSerializer, model_validator
 
 from promptlab.cases.text import decode, read_text
 from promptlab.errors import PromptlabError
-from promptlab.inputs.schema import BadKey, Settings
-from promptlab.inputs.settings import Count, Model
+from promptlab.inputs.settings import BadKey, Count, Model, Settings
 
 _SOURCE_FORMS = '{file: prompts/v1.md}, {text: ...}, {column: answer} or {function: "app:answer"}'
 
 
-def function_name(function: Any) -> str:
+def _function_name(function: Any) -> str:
     """Never its repr, which for a partial or an object may show a key."""
     if isinstance(function, str):
         return function
     return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+
+
+Function = Annotated[Any, PlainSerializer(_function_name, when_used="unless-none")]
+"""The user's function or its "module:name". It is recorded by name."""
 
 
 class Source(Settings):
@@ -44,7 +46,9 @@ class Source(Settings):
     def _shorthand(cls, data: Any) -> Any:
         if isinstance(data, str):
             raise ValueError(f"say what this is: {_SOURCE_FORMS}.")
-        return {"file": data} if isinstance(data, Path) else {"function": data} if callable(data) else data
+        if isinstance(data, Path):
+            return {"file": data}
+        return {"function": data} if callable(data) else data
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -80,44 +84,82 @@ class Source(Settings):
 
     def __str__(self) -> str:
         if self.function is not None:
-            return f"function {function_name(self.function)}"
-        if self.file and self.git:
-            return f"{self.file.as_posix()} at {self.git}"
-        return (
-            self.file.as_posix() if self.file else f"column {self.column}" if self.column else "prompt text"
-        )
+            return f"function {_function_name(self.function)}"
+        if self.file:
+            return self.file.as_posix() + (f" at {self.git}" if self.git else "")
+        return f"column {self.column}" if self.column else "prompt text"
+
+
+class ToolResult(Settings):
+    column: str | None = None
+    text: str | None = None
+    function: Function = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_form(cls, data: Any) -> Any:
+        if callable(data):
+            return {"function": data}
+        if not isinstance(data, Mapping) or sum(value is not None for value in data.values()) != 1:
+            raise ValueError('give exactly one of {column: status}, {text: ...} or {function: "mocks:find"}.')
+        return data
+
+
+class Conversation(Settings):
+    turns: str | None = None
+    """The column of the user's later messages."""
+    user: str | None = None
+    """Or else the persona from which ``model`` plays the user."""
+    model: Model | None = None
+    max_turns: Count = 6
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if bool(self.turns) == bool(self.user):
+            raise ValueError('give exactly one of {turns: COLUMN} or {user: "You are {{persona}}."}.')
+        for key in ("model", "max_turns"):
+            if self.turns and key in self.model_fields_set:
+                raise BadKey(key, "this is for a model that plays the `user`. With `turns`, remove it.")
+        return self
+
+
+def expanded(side: Any, name: str | None = None) -> dict[str, Any]:
+    """The candidates that one entry of the file stands for. ``name`` is its key under ``candidates``.
+
+    With lists, they are every file on every model, each named by what sets it apart, as in "v2 on small".
+    """
+    if not is_grid(side):
+        return {"candidate" if name is None else name: side}
+    files, models = _listed(side.get("file")), _listed(side.get("model"))
+    if not files or not models:
+        raise BadKey("candidate", "a list of files or models is empty. Name at least one.")
+    paths = list(map(str, files))
+    prompts = _labels([Path(path).stem for path in paths], paths)
+    settings = [model if isinstance(model, Mapping) else {"name": model} for model in models]
+    names = [str(model.get("name")) for model in settings]
+    own = [
+        ", ".join(f"{k} {v}" for k, v in m.items() if any(o.get(k) != v for o in settings)) for m in settings
+    ]
+    endings = _labels([name.split("/")[-1] for name in names], names, own)
+    found = {}
+    for file, prompt in zip(files, prompts, strict=True):
+        for model, ending in zip(models, endings, strict=True):
+            label = " ".join(filter(None, [name, " on ".join(filter(None, [prompt, ending]))]))
+            found[label or "candidate"] = {**side, "file": file, "model": model}
+    return found
 
 
 def is_grid(side: Any) -> bool:
     return isinstance(side, Mapping) and any(isinstance(side.get(key), list) for key in ("file", "model"))
 
 
-def grid(side: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every file with every model, each named by what sets it apart, as in "v2 on small"."""
-    files, models = (
-        side[key] if isinstance(side.get(key), list) else [side.get(key)] for key in ("file", "model")
-    )
-    if not files or not models:
-        raise BadKey("candidate", "a list of files or models is empty. Name at least one.")
-    prompts = _first_distinct([[Path(str(file)).stem for file in files], [str(file) for file in files]])
-    settings = [model if isinstance(model, Mapping) else {"name": model} for model in models]
-    names = [str(model.get("name")) for model in settings]
-    own = [
-        ", ".join(f"{k} {v}" for k, v in m.items() if any(o.get(k) != v for o in settings)) for m in settings
-    ]
-    endings = _first_distinct([[name.split("/")[-1] for name in names], names, own])
-    found = {}
-    for (file, prompt), (model, ending) in product(
-        zip(files, prompts, strict=True), zip(models, endings, strict=True)
-    ):
-        parts = [prompt if len(files) > 1 else "", ending if len(models) > 1 else ""]
-        name = " ".join(filter(None, [prefix, " on ".join(filter(None, parts))]))
-        found[name or "candidate"] = {**side, "file": file, "model": model}
-    return found
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
-def _first_distinct(choices: list[list[str]]) -> list[str]:
+def _labels(*choices: list[str]) -> list[str]:
+    """The first choice that tells the items apart. A lone item needs no label."""
     for names in choices:
         if len(set(names)) == len(names):
-            return names
+            return names if len(names) > 1 else [""]
     raise BadKey("candidate", "a list names the same file or model twice. Remove one.")
