@@ -59,6 +59,11 @@ def find_column(frame: Frame, name: str) -> str | None:
     return found[0] if found else None
 
 
+def as_read(cases: Frame, column: str) -> str:
+    """The input's or the context's own column stands for the role, which has its lists parsed."""
+    return next((role for role in ("input", "context") if cases.provenance.roles.get(role) == column), column)
+
+
 def _read_file(path: Path, known: frozenset[str], spelled: bool) -> Frame:
     name, suffix = str(path), path.suffix.lower()
     data = read_bytes(path)

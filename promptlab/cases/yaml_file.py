@@ -4,12 +4,6 @@ import json
 import re
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.constructor import DuplicateKeyError
-from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
-
 from promptlab.cases.cells import MAX_DEPTH, too_deep
 from promptlab.errors import PromptlabError
 
@@ -35,6 +29,9 @@ def parse_yaml(text: str, name: str, *, round_trip: bool = False, keep_text: boo
     `round_trip` keeps comments, quotes and line numbers. With `keep_text`, a value that would be
     spelled differently as a number or a boolean, such as `007` or `1.10`, stays text.
     """
+    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml.composer import MaxDepthExceededError
+
     if len(text) > MAX_YAML_CHARS:
         raise PromptlabError(
             f"{name}: YAML is limited to {MAX_YAML_CHARS:,} characters. Keep this much data as JSON Lines."
@@ -47,7 +44,7 @@ def parse_yaml(text: str, name: str, *, round_trip: bool = False, keep_text: boo
         root = yaml.compose(text)
         if root is None:
             return None
-        _Inspector(name, keep_text).measure(root, 1)
+        _inspect(root, name, keep_text, {})
         return yaml.constructor.construct_document(root)
     except MaxDepthExceededError as error:
         raise too_deep(f"{name} line {error.problem_mark.line + 1}") from error
@@ -62,60 +59,48 @@ def _explain(error: Exception, text: str, name: str) -> PromptlabError:
     problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
     line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
     where = f"{name} line {line + 1}"
-    if isinstance(error, DuplicateKeyError):
+    if "duplicate key" in problem:
         return PromptlabError(f"{where}: {problem.partition(' with value')[0]}. Keep one of the two.")
+    nearby = text.split("\n")[max(line - 1, 0) : line + 1]
     remedy = next(remedy for sign, remedy in _REMEDIES.items() if re.search(sign, problem))
-    if re.search(
-        "[:-]\u00a0|^ *\u00a0", "\n".join(text.split("\n")[max(line - 1, 0) : line + 1]), re.MULTILINE
-    ):
+    if re.search("[:-]\u00a0|^ *\u00a0", "\n".join(nearby), re.MULTILINE):
         remedy = "A no-break space, as copied from a web page, is on or above this line. Type a plain space."
-    elif re.search(r"\{.*[，：]", "".join(text.split("\n")[line : line + 1])):
+    elif re.search(r"\{.*[，：]", "".join(nearby[-1:])):
         remedy = 'Between braces, write "," and ": " in place of the full-width "，" and "：".'
     start = f", in the part that starts on line {opened.line + 1}" if opened and opened.line != line else ""
     return PromptlabError(f"{where}: not valid YAML ({problem}{start}). {remedy}")
 
 
-class _Inspector:
-    """Walks a document before it is built, while each alias is still a single node."""
-
-    def __init__(self, name: str, keep_text: bool) -> None:
-        self.name = name
-        self.keep_text = keep_text
-        self.measured: dict[int, tuple[int, int]] = {}
-
-    def measure(self, node: Node, depth: int) -> tuple[int, int]:
-        """The size and the height of a node with its aliases expanded."""
-        where = f"{self.name} line {node.start_mark.line + 1}"
-        if isinstance(node, ScalarNode):
-            self._retag(node)
-            return _VALUE_COST + len(node.value), 1
-        if id(node) not in self.measured and depth <= MAX_DEPTH:
-            parts = [self.measure(child, depth + 1) for child in self._children(node, where)]
-            size = _VALUE_COST + sum(size for size, _ in parts)
-            self.measured[id(node)] = size, 1 + max((height for _, height in parts), default=0)
-        size, height = self.measured.get(id(node), (0, 1))
-        if depth + height - 1 > MAX_DEPTH:
-            raise too_deep(where)
-        if size > MAX_EXPANDED_CHARS:
-            raise PromptlabError(
-                f"{where}: aliases expand to over {MAX_EXPANDED_CHARS:,} characters. Use fewer of them."
-            )
-        return size, height
-
-    @staticmethod
-    def _children(node: Node, where: str) -> list[Node]:
-        if not isinstance(node, MappingNode):
-            return list(node.value)
-        if not all(isinstance(key, ScalarNode) for key, _ in node.value):
-            raise PromptlabError(f'{where}: a key must be text. Put text that starts with "{{{{" in quotes.')
-        return [child for pair in node.value for child in pair]
-
-    def _retag(self, node: ScalarNode) -> None:
+def _inspect(node: Any, name: str, keep_text: bool, seen: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Check a node before it is built, and give its size and height with its aliases expanded."""
+    if node.id == "scalar":
         kind = str(node.tag).removeprefix(_TAG)
-        respelled = self.keep_text and kind in ("int", "float", "bool") and not _survives(node.value)
+        respelled = keep_text and kind in ("int", "float", "bool") and not _survives(node.value)
         # "value" is YAML's name for a bare "=".
         if respelled or kind in ("timestamp", "value"):
             node.tag = _TAG + "str"
+        return _VALUE_COST + len(node.value), 1
+    if id(node) in seen:
+        return seen[id(node)]
+    # A node that is met again before it is measured holds itself, and so has no end.
+    seen[id(node)] = 0, MAX_DEPTH
+    where = f"{name} line {node.start_mark.line + 1}"
+    children = node.value
+    if node.id == "mapping":
+        if any(key.id != "scalar" for key, _ in node.value):
+            raise PromptlabError(f'{where}: a key must be text. Put text that starts with "{{{{" in quotes.')
+        children = [child for pair in node.value for child in pair]
+    parts = [_inspect(child, name, keep_text, seen) for child in children]
+    size = _VALUE_COST + sum(size for size, _ in parts)
+    height = 1 + max((height for _, height in parts), default=0)
+    if height > MAX_DEPTH:
+        raise too_deep(where)
+    if size > MAX_EXPANDED_CHARS:
+        raise PromptlabError(
+            f"{where}: aliases expand to over {MAX_EXPANDED_CHARS:,} characters. Use fewer of them."
+        )
+    seen[id(node)] = size, height
+    return size, height
 
 
 def _survives(spelling: str) -> bool:

@@ -11,9 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ruamel.yaml import YAML
-from ruamel.yaml.scalarstring import walk_tree
-
 from promptlab.cases.cells import dig
 from promptlab.cases.chats import SPEAKERS, SYSTEM, Messages, as_chat, message_text
 from promptlab.cases.yaml_file import parse_yaml
@@ -55,9 +52,9 @@ class Form:
         header = self.header
         if self.kind == "prompty":
             header = parse_yaml(header.strip().strip("-"), "the prompt's front matter")
-        return (
-            {k: v for k, v in header.items() if _SETTINGS.match(str(k))} if isinstance(header, dict) else {}
-        )
+        if not isinstance(header, dict):
+            return {}
+        return {key: value for key, value in header.items() if _SETTINGS.match(str(key))}
 
     def written(self, messages: Messages) -> str:
         """A prompt of this form, with other messages."""
@@ -68,6 +65,9 @@ class Form:
             document = self.header | {"messages" if "messages" in self.header else "prompt": messages}
         if self.kind != "yaml":
             return json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+        from ruamel.yaml import YAML
+        from ruamel.yaml.scalarstring import walk_tree
+
         yaml, out = YAML(), io.StringIO()
         yaml.width = 10**9
         document = deepcopy(document)
@@ -85,12 +85,12 @@ def read_form(text: str, owner: str = "", *, strict: bool = False) -> Form:
         if ROLE_LINE.search(body) or _PROMPTY_KEY.search(front[0]):
             return Form("prompty", [{"role": "system", "content": body}], front[0])
     try:
-        chat = _chat(text, owner)
+        if chat := _chat(text, owner):
+            return chat
     except PromptlabError:
         if strict:
             raise
-        chat = None
-    return chat or Form("text", [{"role": "system", "content": text}])
+    return Form("text", [{"role": "system", "content": text}])
 
 
 def check_file(path: Path, text: str) -> None:

@@ -16,9 +16,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from promptlab.cases.cells import Frame
-from promptlab.cases.tables import find_column
+from promptlab.cases.tables import as_read, find_column
 from promptlab.errors import PromptlabError, did_you_mean, listing
-from promptlab.inputs.prompts import as_read
 from promptlab.redaction import redact_error
 
 _WHOLE_CASE = ("case", "row")
@@ -224,18 +223,17 @@ class Binding:
     def _source(name: str, cases: Frame) -> str | None:
         if name in _WHOLE_CASE:
             return "*"
-        return (column := find_column(cases, name)) and as_read(cases, column)
+        column = find_column(cases, name)
+        return column and as_read(cases, column)
 
     def __call__(self, subject: Any, row: Mapping[str, Any]) -> Any:
         # An agent that appends to its messages must not change what the other side is asked.
         subject, values = deepcopy((subject, {**row, "*": dict(row)}))
         named = {name: values[source] for name, source in self._named.items()}
         first = values[self._first] if self._first else subject
-        return (
-            self.function(**{self._first_keyword: first}, **named)
-            if self._first_keyword
-            else self.function(first, **named)
-        )
+        if self._first_keyword:
+            return self.function(**{self._first_keyword: first}, **named)
+        return self.function(first, **named)
 
 
 def describe_crash(error: BaseException) -> str:

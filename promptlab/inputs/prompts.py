@@ -11,10 +11,10 @@ from promptlab.cases.cells import Frame, as_name, as_text, filled
 from promptlab.cases.chats import EXTRAS, SPEAKERS, SYSTEM, input_text, message_text
 from promptlab.cases.chats import Messages as Messages
 from promptlab.cases.roles import named_like
+from promptlab.cases.tables import as_read as as_read
 from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, listing
-from promptlab.inputs.filling import Filler, is_jinja, names_in
-from promptlab.inputs.filling import as_read as as_read
+from promptlab.inputs.filling import filler_for, is_jinja, names_in
 from promptlab.inputs.forms import ROLE_LINE, read_form
 
 # It marks the turns of a Prompty file before that is filled, so that no case can start a turn of its own.
@@ -88,8 +88,7 @@ def case_list(cases: Frame, placed: Iterable[str] = (), expected: Iterable["Temp
     # A chat that nobody answered does not ask for silence.
     referenced = not logged and "reference" in cases and cases["reference"].notna().any()
     found = []
-    for values in cases.to_numpy(object):
-        row = dict(zip(cases.columns, values, strict=True))
+    for _, row in cases.records():
         empty = (referenced and not row["references"]) or any(not text.fill(row).strip() for text in expected)
         cells = {role: row[roles[role]] for role in EXTRAS if role in roles}
         extras: dict[str, Any] = {
@@ -124,9 +123,14 @@ def in_units(cases: list[Case], used: Iterable[str], group: str | None) -> list[
 
 def placeholders(text: str) -> list[str]:
     """The names that a prompt of any form places: those in ``{{name}}``, or Jinja's variables."""
-    names: list[str] = []
-    _each_text(read_form(text).messages, lambda piece: names.extend(names_in(piece)))
+    names = [name for piece in _texts_in(read_form(text).messages) for name in names_in(piece)]
     return list(dict.fromkeys(names))
+
+
+def _texts_in(messages: Messages) -> list[str]:
+    texts: list[str] = []
+    _each_text(messages, texts.append)
+    return texts
 
 
 def _each_text(value: Any, change: Callable[[str], Any]) -> Any:
@@ -146,8 +150,7 @@ class Template:
         self._messages = self._form.messages
         if self._form.kind == "prompty":
             self._messages = [{"content": ROLE_LINE.sub(rf"{_TURN}\g<1>{_TURN}", self._form.wording)}]
-        self._fillers: dict[str, Filler] = {}
-        _each_text(self._messages, lambda piece: self._fillers.setdefault(piece, Filler(piece, cases, owner)))
+        self._fillers = {piece: filler_for(piece, cases, owner) for piece in _texts_in(self._messages)}
         self.columns = {name: c for filler in self._fillers.values() for name, c in filler.columns.items()}
         fields = cases.provenance.input_fields
         self._places_input = self.places("input") or bool(fields and all(map(self.places, fields)))
