@@ -34,6 +34,15 @@ class Spelled(float):
 
     spelling: str
 
+    @classmethod
+    def read(cls, spelling: str) -> float:
+        """A plain float, if that prints the same."""
+        if str(float(spelling)) == spelling:
+            return float(spelling)
+        number = cls(spelling)
+        number.spelling = spelling
+        return number
+
     def __str__(self) -> str:
         return self.spelling
 

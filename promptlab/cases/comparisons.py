@@ -1,7 +1,5 @@
 """Comparison rows from any judge, and people's labels."""
 
-import ast
-import json
 import math
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -12,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from promptlab.cases.cells import Frame, as_name, as_text
+from promptlab.cases.cells import Frame, as_name, as_text, structured
 from promptlab.cases.tables import Source, find_column, place, read_table
 from promptlab.errors import PromptlabError, listing
 
@@ -30,7 +28,7 @@ _FORMATS = {"promptlab-comparisons/1", ROWS_FORMAT}
 
 def load_comparisons(source: Source) -> Frame:
     """Read rows of `id`, `model_a`, `model_b`, `dimension` and `score`, which is NaN for no verdict."""
-    rows = _read(source, _COMPARISON, ["dimension"])
+    rows = _read(source, ["id", "model_a", "model_b", "dimension", "score"], _COMPARISON)
     if rows.empty:
         raise PromptlabError(
             f"{rows.provenance.source}: no comparisons. Add rows with {listing(_COMPARISON)}."
@@ -39,7 +37,7 @@ def load_comparisons(source: Source) -> Frame:
     _check_spelling(rows, ["model_a", "model_b"])
     _check_spelling(rows, ["dimension"])
     rows["score"] = _scores(rows)
-    return _leading(_with_own_columns(rows), ["id", "model_a", "model_b", "dimension", "score"])
+    return _with_own_columns(rows)
 
 
 def _with_own_columns(rows: Frame) -> Frame:
@@ -68,37 +66,28 @@ def _with_own_columns(rows: Frame) -> Frame:
 
 def load_labels(source: Source) -> Frame:
     """Read rows of `id`, `dimension` and `winner`, with None for the optional fields that a row lacks."""
-    rows = _read(source, _LABEL, ["dimension", *_LABEL_EXTRAS])
+    rows = _read(source, ["id", "dimension", "winner", *_LABEL_EXTRAS], _LABEL)
     if column := find_column(rows, "round"):
         rows = rows.rename(columns={column: "round"})
     _clean_names(rows, _LABEL)
     for name in _LABEL_EXTRAS:
-        convert: Callable[[Any], Any] = (
-            _flag if name == "random" else lambda cell: None if cell == "" else cell
-        )
-        rows[name] = pd.Series(
-            _converted(rows, name, convert, "Write true or false"), rows.index, dtype=object
-        )
-    return _leading(rows, ["id", "dimension", "winner", *_LABEL_EXTRAS])
+        cells = _converted(rows, name, _flag, "Write true or false") if name == "random" else rows[name]
+        rows[name] = pd.Series([None if cell == "" else cell for cell in cells], rows.index, dtype=object)
+    return rows
 
 
-def _read(source: Source, required: Sequence[str], optional: Sequence[str]) -> Frame:
-    """The table, with every required and optional column under its standard name."""
-    rows = read_table(source, [*required, *optional])
-    found = {name: find_column(rows, name) for name in [*required, *optional]}
+def _read(source: Source, names: Sequence[str], required: Sequence[str]) -> Frame:
+    """The table, starting with these columns under their standard names."""
+    rows = read_table(source, names)
+    found = {name: find_column(rows, name) for name in names}
     if len(rows) and (missing := [name for name in required if found[name] is None]):
         raise PromptlabError(
             f"{rows.provenance.source}: no {listing(missing)} among the columns {listing(rows.columns)}. "
             f"Give each row {listing(required)}."
         )
-    rows = rows.rename(columns={column: name for name, column in found.items() if column})
-    for name in found.keys() - set(rows.columns):
-        rows[name] = None
+    for position, (name, column) in enumerate(found.items()):
+        rows.insert(position, name, rows.pop(column) if column else None)
     return rows
-
-
-def _leading(rows: Frame, names: list[str]) -> Frame:
-    return rows[names + [name for name in rows.columns if name not in names]]
 
 
 def _clean_names(rows: Frame, required: Sequence[str]) -> None:
@@ -133,7 +122,7 @@ def _converted(rows: Frame, column: str, convert: Callable[[Any], Any], wanted: 
     for index, cell in zip(rows.index.tolist(), rows[column].tolist(), strict=True):
         try:
             values.append(convert(cell))
-        except (ValueError, KeyError, OverflowError, SyntaxError) as error:
+        except (ValueError, KeyError, OverflowError) as error:
             raise PromptlabError(
                 f'{place(rows, index)}: "{column}" is "{as_text(cell)[:60]}". {wanted}.'
             ) from error
@@ -141,12 +130,11 @@ def _converted(rows: Frame, column: str, convert: Callable[[Any], Any], wanted: 
 
 
 def _metadata(cell: Any) -> dict[str, Any] | None:
-    """What a rule found. DataFrame.to_csv writes it the way Python prints it."""
-    if isinstance(cell, str) and cell:
-        cell = json.loads(cell) if cell.startswith('{"') else ast.literal_eval(cell)
-    if cell and not isinstance(cell, dict):
+    """What a rule found."""
+    found = None if cell == "{}" else structured(cell)
+    if found and not isinstance(found, dict):
         raise ValueError(cell)
-    return cell or None
+    return found or None
 
 
 def _flag(cell: Any) -> bool | None:

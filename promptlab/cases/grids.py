@@ -5,19 +5,11 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from promptlab.cases.cells import (
-    MAX_CELL_CHARS,
-    Frame,
-    as_text,
-    build_frame,
-    check_width,
-    count_known,
-    plain,
-)
+from promptlab.cases.cells import MAX_CELL_CHARS, Frame, as_text, build_frame, check_width, count_known, plain
 from promptlab.cases.text import MAX_FILE_BYTES, check_size
 from promptlab.errors import PromptlabError
 
@@ -137,21 +129,17 @@ def _check_row(cells: list[str], header: list[str], needed: int, where: str) -> 
 
 def read_workbook(data: bytes, name: str, known: frozenset[str]) -> Frame:
     """Read the visible sheet whose header has the most known names, or the first of equals."""
-    import openpyxl
-
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_size(sum(member.file_size for member in archive.infolist()), name)
         with warnings.catch_warnings():
             # These are about styles and extensions, which we don't read.
             warnings.filterwarnings("ignore", module="openpyxl")
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            sheets = _visible_sheets(data, formulas=False)
             sheet = max(sheets, key=lambda sheet: _sheet_fit(sheet, known))
             source = f'{name} sheet "{sheet.title}"' if len(sheets) > 1 else name
-            formulas = openpyxl.load_workbook(io.BytesIO(data), read_only=True)[sheet.title]
             rows = list(_sheet_rows(sheet))
-            _check_formulas(sheet, formulas, source)
+            _check_formulas(sheet, _visible_sheets(data, formulas=True)[sheets.index(sheet)], source)
     except PromptlabError:
         raise
     except Exception as error:
@@ -160,19 +148,23 @@ def read_workbook(data: bytes, name: str, known: frozenset[str]) -> Frame:
             f"{name}: not a readable Excel workbook ({error}). Save it again as .xlsx with no password."
         ) from error
     width = max((len(cells) for _, cells in rows), default=0)
-    return _under_header(
-        [(n, cells + [""] * (width - len(cells))) for n, cells in rows], source, "row", known
-    )
+    padded = [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+    return _under_header(padded, source, "row", known)
 
 
-def _cells_of(sheet: Any) -> Iterable[Any]:
-    # Some writers record a wrong size for the sheet, which would cut rows off.
-    sheet.reset_dimensions()
-    return sheet.iter_rows()  # type: ignore[no-any-return]
+def _visible_sheets(data: bytes, *, formulas: bool) -> list[Any]:
+    import openpyxl
+
+    book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=not formulas)
+    sheets: list[Any] = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    for sheet in sheets:
+        # Some writers record a wrong size for the sheet, which would cut rows off.
+        sheet.reset_dimensions()
+    return sheets
 
 
 def _sheet_rows(sheet: Any) -> Iterator[Row]:
-    for number, row in enumerate(_cells_of(sheet), 1):
+    for number, row in enumerate(sheet.rows, 1):
         cells = [_shown(cell) for cell in row]
         while cells and not cells[-1].strip():
             cells.pop()
@@ -188,7 +180,7 @@ def _sheet_fit(sheet: Any, known: frozenset[str]) -> tuple[bool, int]:
 
 def _check_formulas(values: Any, formulas: Any, source: str) -> None:
     """Refuse a formula that was never calculated, since it would read as an empty cell."""
-    for saved_row, written_row in zip(_cells_of(values), _cells_of(formulas), strict=True):
+    for saved_row, written_row in zip(values.rows, formulas.rows, strict=True):
         for saved, written in zip(saved_row, written_row, strict=True):
             if written.data_type == "f" and saved.value is None and saved.data_type == "n":
                 raise PromptlabError(

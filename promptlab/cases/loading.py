@@ -23,11 +23,9 @@ from promptlab.cases.cells import (
 from promptlab.cases.chats import as_chat, turn_text
 from promptlab.cases.chats import input_text as input_text
 from promptlab.cases.chats import message_text as message_text
-from promptlab.cases.layouts import DEEPEVAL, Arranged
-from promptlab.cases.promptfoo import Tests
-from promptlab.cases.records import sample_lines, sampled
+from promptlab.cases.layouts import DEEPEVAL, Arranged, PromptfooTests
 from promptlab.cases.roles import ROLES, USUAL_NAMES, assign_roles, named_like
-from promptlab.cases.tables import Source, find_column, place, read_table
+from promptlab.cases.tables import Source, find_column, place, read_table, sample_lines, sampled
 from promptlab.cases.text import read_bytes
 from promptlab.errors import PromptlabError, listing
 
@@ -96,7 +94,7 @@ def read_cases(
 
 def _read(source: Source, expected: list[str], sample: int | None, folder: Path) -> Frame:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    tests = Tests([path.parent, folder] if path else [folder])
+    tests = PromptfooTests([path.parent, folder] if path else [folder])
     suffix = path.suffix.lower() if path else ""
     table = tests.from_config(path) if path else None
     if path and sample and suffix in (".jsonl", ".ndjson"):
@@ -129,9 +127,9 @@ def _inputs(table: Frame, column: str | None, placed: Collection[str]) -> tuple[
     for index, cell in zip(table.index, table[column], strict=True):
         where = place(table, index)
         value = structured(cell)
-        chat = as_chat(
-            value["messages"] if isinstance(value, dict) and list(value) == ["messages"] else value, where
-        )
+        if isinstance(value, dict) and list(value) == ["messages"]:
+            value = value["messages"]
+        chat = as_chat(value, where)
         ending: list[str] = []
         while chat and chat[-1]["role"] == "assistant":
             ending.insert(0, turn_text(chat.pop()))
@@ -146,9 +144,8 @@ def _inputs(table: Frame, column: str | None, placed: Collection[str]) -> tuple[
 
 def _references(table: Frame, roles: Mapping[str, str]) -> list[list[str]]:
     nothing = [None] * len(table)
-    firsts, others = (
-        table[roles[role]] if role in roles else nothing for role in ("reference", "references")
-    )
+    firsts = table[roles["reference"]] if "reference" in roles else nothing
+    others = table[roles["references"]] if "references" in roles else nothing
     accepted = []
     for first, more in zip(firsts, others, strict=True):
         # A list of objects, such as tool calls, is one structured answer and not a choice of answers.
@@ -164,9 +161,7 @@ def _ids(table: Frame, roles: Mapping[str, str], inputs: list[Any], answers: Col
         made = _content_ids(table.drop(columns=[c for a in answers if (c := find_column(table, a))]), inputs)
         ids = [given or fallback for given, fallback in zip(ids, made, strict=True)]
     if repeated := [name for name, count in Counter(ids).items() if count > 1]:
-        first, second, *_ = (
-            index for index, name in zip(table.index, ids, strict=True) if name == repeated[0]
-        )
+        first, second, *_ = table.index[[name == repeated[0] for name in ids]]
         raise PromptlabError(
             f'{place(table, second)}: the id "{repeated[0]}" is also on {table.provenance.unit} {first}. '
             f'Repeated ids: {listing(repeated)}. Give each case its own, or set `columns: {{id: ""}}`.'

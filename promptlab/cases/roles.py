@@ -1,7 +1,7 @@
 """Which column of a cases file is the input, the reference and so on."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from promptlab.cases.cells import Frame, column_key, filled
 from promptlab.cases.chats import EXTRAS
@@ -80,22 +80,22 @@ def assign_roles(
             f"{source}: no input column among {listing(used)}. Name it with "
             "`columns: {input: NAME}`, or place columns in the prompt as {{NAME}}."
         )
-    unsure = [name for name in _matching(_AMBIGUOUS, free) if name not in in_prompt]
-    if unsure and not {"reference", "references"} & {*roles, *columns}:
-        raise PromptlabError(
-            f'{source}: "{unsure[0]}" could be the reference or an answer under test. If it is the '
-            f'reference, set `columns: {{reference: {unsure[0]}}}`; if not, `columns: {{reference: ""}}`.'
-        )
-    # Beside any other reference, or where the model is shown it, a label is only a tag.
-    labels = [name for name in _matching(_LABELS, free) if name not in in_prompt]
-    if labels and not {"reference", "references"} & {*roles, *columns}:
-        roles["reference"] = labels[0]
+    unplaced = [name for name in free if name not in in_prompt]
+    if not {"reference", "references"} & {*roles, *columns}:
+        if unsure := _matching(_AMBIGUOUS, unplaced):
+            raise PromptlabError(
+                f'{source}: "{unsure[0]}" could be the reference or an answer under test. If it is the '
+                f'reference, set `columns: {{reference: {unsure[0]}}}`; if not, `columns: {{reference: ""}}`.'
+            )
+        # Beside any other reference, or where the model is shown it, a label is only a tag.
+        if labels := _matching(_LABELS, unplaced):
+            roles["reference"] = labels[0]
     for role, names in _BESIDE.items():
         # What a prompt places is that prompt's to send, or to leave out.
-        found = [name for name in _matching(names.split(), free) if role == "group" or name not in in_prompt]
-        if role not in columns and (found := [name for name in found if _holds(role, table, name, any)]):
+        found = _matching(names.split(), free if role == "group" else unplaced)
+        if role not in columns and (found := [name for name in found if any(_fit(role, table, name))]):
             roles[role] = found[0]
-        if role in roles and not _holds(role, table, roles[role], all):
+        if role in roles and not all(_fit(role, table, roles[role])):
             raise PromptlabError(
                 f'{source}: some cells of "{roles[role]}" cannot be read as the {role}. Write each as a JSON '
                 f'list, or set `columns: {{{role}: ""}}`.'
@@ -103,9 +103,11 @@ def assign_roles(
     return {role: roles[role] for role in [*_NAMES, *_BESIDE] if role in roles}
 
 
-def _holds(role: str, table: Frame, column: str, enough: Callable[[Iterable[object]], bool]) -> bool:
-    cells = ((cell, place(table, index)) for index, cell in table[column].items() if filled(cell))
-    return role not in EXTRAS or enough(EXTRAS[role](*cell) for cell in cells)
+def _fit(role: str, table: Frame, column: str) -> Iterator[object]:
+    """For each cell that is filled, whether it can be read as that role."""
+    for index, cell in table[column].items():
+        if filled(cell):
+            yield role not in EXTRAS or EXTRAS[role](cell, place(table, index))
 
 
 def roles_text(roles: Mapping[str, str]) -> str:
