@@ -116,6 +116,7 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\
     ("source", "message"),
     [
         ("a: 1\na: 2", 'line 2: .*duplicate key "a"'),
+        ("a: &a {x: 1}\nb: {<<: *a, y: 2, y: 3}", 'line 2: .*duplicate key "y"'),
         ("a:\n\tb: 1", "line 2: .*not tabs"),
         ("a: 1\nb: Say: hi", "line 2: .*in quotes"),
         ("a: {{name}}", "line 1: .*in quotes"),

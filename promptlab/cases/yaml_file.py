@@ -57,10 +57,10 @@ def _explain(error: Exception, text: str, name: str) -> PromptlabError:
     mark = getattr(error, "problem_mark", None)
     opened = getattr(error, "context_mark", None)
     problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+    # The library quotes the values of two equal keys, such as 1 and 01, and a value may be a secret.
+    problem = problem.partition(" with value")[0]
     line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
     where = f"{name} line {line + 1}"
-    if "duplicate key" in problem:
-        return PromptlabError(f"{where}: {problem.partition(' with value')[0]}. Keep one of the two.")
     nearby = text.split("\n")[max(line - 1, 0) : line + 1]
     remedy = next(remedy for sign, remedy in _REMEDIES.items() if re.search(sign, problem))
     if re.search("[:-]\u00a0|^ *\u00a0", "\n".join(nearby), re.MULTILINE):
@@ -87,8 +87,7 @@ def _inspect(node: Any, name: str, keep_text: bool, seen: dict[int, tuple[int, i
     where = f"{name} line {node.start_mark.line + 1}"
     children = node.value
     if node.id == "mapping":
-        if any(key.id != "scalar" for key, _ in node.value):
-            raise PromptlabError(f'{where}: a key must be text. Put text that starts with "{{{{" in quotes.')
+        _check_keys([key for key, _ in node.value], name)
         children = [child for pair in node.value for child in pair]
     parts = [_inspect(child, name, keep_text, seen) for child in children]
     size = _VALUE_COST + sum(size for size, _ in parts)
@@ -101,6 +100,18 @@ def _inspect(node: Any, name: str, keep_text: bool, seen: dict[int, tuple[int, i
         )
     seen[id(node)] = size, height
     return size, height
+
+
+def _check_keys(keys: list[Any], name: str) -> None:
+    """The library lets a repeated key through where the mapping also has a merge, and keeps the last."""
+    seen = set()
+    for key in keys:
+        where = f"{name} line {key.start_mark.line + 1}"
+        if key.id != "scalar":
+            raise PromptlabError(f'{where}: a key must be text. Put text that starts with "{{{{" in quotes.')
+        if key.value in seen:
+            raise PromptlabError(f'{where}: found duplicate key "{key.value}". Keep one of the two.')
+        seen.add(key.value)
 
 
 def _survives(spelling: str) -> bool:
