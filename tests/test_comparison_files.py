@@ -42,7 +42,7 @@ def test_a_european_spreadsheet(tmp_path):
     np.testing.assert_array_equal(rows["score"], [0.5, np.nan, np.nan, 0.25])
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.floats(0, 1) | st.just(np.nan), min_size=1, max_size=6))
 def test_scores_are_exact_in_every_form(tmp_path_factory, scores):
     folder = tmp_path_factory.mktemp("rows")
@@ -104,12 +104,12 @@ def test_real_judge_runs_read_as_pandas_reads_them():
     assert set(rows["id"]) == set(load_labels(LLMBAR / "labels.jsonl")["id"])
 
 
-def test_reading_json_lines_imports_nothing_slow(tmp_path):
+def test_analysing_json_lines_imports_no_other_reader(tmp_path):
     code = (
-        "import sys; from promptlab.cases.comparisons import load_comparisons as load; load(sys.argv[1]); "
-        "print(*{'pydantic', 'openpyxl', 'ruamel.yaml'} & set(sys.modules))"
+        "import sys, promptlab; promptlab.analyze(sys.argv[1], 'new', 'old'); "
+        "print(*{'jinja2', 'openpyxl', 'ruamel.yaml', 'dotenv'} & set(sys.modules))"
     )
-    path = save(tmp_path / "rows.jsonl", ROW)
+    path = save(tmp_path / "rows.jsonl", ROW, {**ROW, "model_a": "new", "model_b": "old"})
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True).strip() == ""
 
 

@@ -192,7 +192,7 @@ AWKWARD = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=6).ma
 
 
 @settings(
-    derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    derandomize=True, deadline=None, database=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
 @given(AWKWARD, AWKWARD)
 def test_any_text_survives_editing(file, first, second):

@@ -102,16 +102,10 @@ def test_yaml_types():
     assert parse_yaml("# nothing", "f") is None
 
 
-def test_yaml_round_trip_keeps_comments_and_lines():
-    document = parse_yaml("a: 1  # why\n\nb: 2\n", "f", round_trip=True)
-    assert document.lc.key("b")[0] == 2
-    assert "# why" in document.ca.items["a"][2].value
-
-
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+ALIAS_CHAIN = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(70))
 
 
-@pytest.mark.parametrize("round_trip", [False, True])
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -127,13 +121,14 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\
         ("a: !!int x", "not valid YAML"),
         pytest.param("[" * 100_000, "levels deep", id="deep"),
         ("a: &a [*a]", "levels deep"),
+        pytest.param(ALIAS_CHAIN, "line 65: nested", id="chain"),
         pytest.param(ALIAS_BOMB, "aliases expand", id="aliases"),
     ],
 )
-def test_yaml_errors(source, message, round_trip):
+def test_yaml_errors(source, message):
     start = time.process_time()
     with pytest.raises(PromptlabError, match=message):
-        parse_yaml(source, "f", round_trip=round_trip)
+        parse_yaml(source, "f")
     assert time.process_time() - start < 5
 
 

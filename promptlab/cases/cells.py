@@ -5,7 +5,7 @@ import datetime
 import json
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,7 +63,7 @@ class Frame(pd.DataFrame):
     def _constructor(self) -> type["Frame"]:
         return Frame
 
-    def records(self) -> Iterator[tuple[Hashable, dict[str, Any]]]:
+    def records(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each row's index and its cells, as they are. `to_dict` would lose a number's spelling."""
         for index, cells in zip(self.index, self.to_numpy(object), strict=True):
             yield index, dict(zip(self.columns, cells, strict=True))

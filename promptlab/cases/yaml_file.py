@@ -29,8 +29,9 @@ def parse_yaml(text: str, name: str, *, round_trip: bool = False, keep_text: boo
     `round_trip` keeps comments, quotes and line numbers. With `keep_text`, a value that would be
     spelled differently as a number or a boolean, such as `007` or `1.10`, stays text.
     """
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
     from ruamel.yaml.composer import MaxDepthExceededError
+    from ruamel.yaml.error import YAMLError
 
     if len(text) > MAX_YAML_CHARS:
         raise PromptlabError(
