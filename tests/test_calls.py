@@ -12,7 +12,10 @@ from calling import CALLS_PER_CASE, assert_clean, fair, identity, judging
 from scripted import Server, completion, failure
 
 import promptlab as pl
-from promptlab.models import limits, session
+from promptlab.inputs.settings import Model
+from promptlab.models import limits, loop, session
+from promptlab.models.budget import Budget
+from promptlab.models.request import Request
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")
@@ -106,6 +109,17 @@ def test_a_call_that_used_up_its_retries_gets_a_last_pass(job):
     job.server.script = script
     assert_clean(job.run())
     assert len(job.server.calls) == 10 * CALLS_PER_CASE + limits.RETRIES + 1
+
+
+def test_a_call_after_the_last_pass_has_its_retries(sdk_job, tmp_path):
+    sdk_job.server.script = lambda call: failure(500) if len(sdk_job.server.calls) == 1 else "Fine."
+
+    async def work():
+        async with session.Session(tmp_path, [], loop.Monitor(), Budget(None, None)) as calls:
+            await calls.each([0], asyncio.sleep)
+            return await calls.ask(Request(Model(**sdk_job.model()), [{"role": "user", "content": "Hi"}]))
+
+    assert loop.run(work()).text == "Fine."
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -41,6 +41,7 @@ _CASES_AT_ONCE, _GRACE, _HOPELESS = 512, 8.0, 100
 @dataclass
 class _Turn:
     rank: int
+    retries: int = RETRIES
     worth_another_try: bool = False
 
 
@@ -98,7 +99,6 @@ class Session:
         self._read: set[str] = set()
         self._failed: dict[str, CallError] = {}
         self._unusable, self._usable = 0, 0
-        self._retries = RETRIES
 
     async def __aenter__(self) -> Self:
         return self
@@ -140,12 +140,12 @@ class Session:
             self._progress.add(self._refreshed)
         turns = [_Turn(rank) for rank in range(len(items))]
 
-        async def run_all(queue: Sequence[_Turn]) -> None:
+        async def run_all(queue: Sequence[_Turn], retries: int) -> None:
             remaining = iter(queue)
 
             async def worker() -> None:
                 for turn in remaining:
-                    turn.worth_another_try = False
+                    turn.retries, turn.worth_another_try = retries, False
                     _turn.set(turn)
                     result = await work(items[turn.rank])
                     self.monitor.done += turn.rank not in results
@@ -153,13 +153,12 @@ class Session:
 
             for known in self._endpoints.values():
                 known.reopen()
-            await together(*(worker() for _ in queue[:_CASES_AT_ONCE]))
+            # As a task, even a lone worker keeps its turn from the caller's later calls.
+            await together(*(asyncio.create_task(worker()) for _ in queue[:_CASES_AT_ONCE]))
 
-        self._retries = RETRIES
-        await run_all(turns)
+        await run_all(turns, RETRIES)
         if all(known.healthy for known in self._endpoints.values()):
-            self._retries = 0
-            await run_all([turn for turn in turns if turn.worth_another_try])
+            await run_all([turn for turn in turns if turn.worth_another_try], retries=0)
         self._owed += sum(turn.worth_another_try for turn in turns)
         return [results[turn.rank] for turn in turns]
 
@@ -279,13 +278,13 @@ class Session:
             raise self._no_verdict(f"The judge's reply was invalid twice: {error}") from None
 
     async def _retrying(self, request: Request, original: Request, schema: Schema) -> Reply:
-        known, rank = self._endpoint(request.model), _turn.get(_Turn(0)).rank
+        known, turn = self._endpoint(request.model), _turn.get(_Turn(0))
 
         def attempt(turned_away: int) -> Awaitable[Reply]:
             # It goes to the back: one call that is always over the limit must not hold up the rest.
-            return self._attempt(request, original, schema, rank + turned_away * _CASES_AT_ONCE)
+            return self._attempt(request, original, schema, turn.rank + turned_away * _CASES_AT_ONCE)
 
-        return await retrying(attempt, known, self._retries)
+        return await retrying(attempt, known, turn.retries)
 
     async def _attempt(self, request: Request, original: Request, schema: Schema, rank: int) -> Reply:
         known = self._endpoint(request.model)
