@@ -7,6 +7,7 @@ import asyncio
 import heapq
 import resource
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,9 @@ from scripted import failure
 
 import promptlab as pl
 from promptlab.errors import Stopped
+from promptlab.inputs.settings import Model
 from promptlab.models import limits, loop
+from promptlab.models.request import Reply, Request
 from promptlab.models.transport import Direct
 
 pytest_plugins = ["calling_fixtures"]
@@ -136,17 +139,26 @@ def test_judging_starts_before_the_answers_are_finished(sdk_job):
 
 
 def simulate(monkeypatch, *, slots, latency, timeout, level=None, calls=800):
-    """The limiter against a server that queues what it has no slot for, on a simulated clock."""
+    """An endpoint against a server that queues what it has no slot for, on a simulated clock."""
     now = 0.0
     monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: 0))
-    gate = limits.Limiter(cap=Direct.capacity, rpm=None, tpm=None, level=level)
+    request = Request(Model(name="openai/m", api_base="http://127.0.0.1/v1", timeout=timeout), [])
     free_at, running, waits = [0.0] * slots, [], []
 
+    class Queueing(Direct):
+        async def send(self, request):
+            sent, served = now, asyncio.Event()
+            ends = max(now, heapq.heappop(free_at)) + latency(request.repeat)
+            heapq.heappush(free_at, ends)
+            heapq.heappush(running, (ends, request.repeat, served))
+            await served.wait()
+            waits.append(now - sent)
+            return Reply("")
+
+    endpoint = limits.Endpoint([request.model], Queueing(), level)
+
     async def call(number):
-        slot = await gate.acquire(number, 0)
-        ends = max(now, heapq.heappop(free_at)) + latency(number)
-        heapq.heappush(free_at, ends)
-        heapq.heappush(running, (ends, number, slot))
+        await endpoint.send(replace(request, repeat=number), await endpoint.acquire(request, number))
 
     async def play():
         nonlocal now
@@ -156,13 +168,12 @@ def simulate(monkeypatch, *, slots, latency, timeout, level=None, calls=800):
             while admitted != (admitted := len(running)):
                 for _ in range(4):
                     await asyncio.sleep(0)
-            now, _, slot = heapq.heappop(running)
-            waits.append(now - slot.started)
-            gate.succeeded(slot, timeout, 0)
-            gate.release()
+            now, _, served = heapq.heappop(running)
+            served.set()
+        await asyncio.gather(*tasks)
 
     asyncio.run(play())
-    return now, max(waits[-50:]), gate.level
+    return now, max(waits[-50:]), endpoint.level.next_start
 
 
 LATENCIES = {

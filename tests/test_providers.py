@@ -15,8 +15,8 @@ from scripted import completion
 import promptlab as pl
 from promptlab.inputs.settings import HOSTED_MODEL, Model
 from promptlab.models import budget, loop, senders
-from promptlab.models.failures import read_exception
 from promptlab.models.request import CallError, Request
+from promptlab.models.responses import read_exception
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")

@@ -37,17 +37,15 @@ class Spend:
         self.calls += 1
         self.input_tokens += reply.input_tokens or 0
         self.output_tokens += reply.output_tokens or 0
-        self.cost += (reply.cost or 0) - reply.saving
+        self.cost += reply.paid or 0
         self.unpriced += reply.cost is None
 
     def __str__(self) -> str:
         price = dollars(self.cost)
-        if self.unpriced:
-            price = (
-                "cost unknown"
-                if self.unpriced >= self.calls
-                else f"{price} and {self.unpriced:,} calls of unknown cost"
-            )
+        if 0 < self.unpriced < self.calls:
+            price += f" and {self.unpriced:,} calls of unknown cost"
+        elif self.unpriced:
+            price = "cost unknown"
         return f"{self.calls:,} new calls, {self.cached:,} cached, {price}"
 
 

@@ -26,11 +26,16 @@ MIGRATIONS = [
         "CREATE TABLE unfinished (run TEXT PRIMARY KEY, salt TEXT NOT NULL, started REAL NOT NULL)",
     ],
     # Replies gain their message and time, and secrets become markers. Earlier rows are mended when read.
+    # Notes take over from `unfinished`, which is no longer read.
     ["CREATE TABLE notes (topic TEXT, key TEXT, value TEXT NOT NULL, time REAL, PRIMARY KEY (topic, key))"],
 ]
-RESUME_WITHIN = 6 * 3600
-NOTES_LAST = 7 * 24 * 3600
 
+_RESUME_WITHIN = 6 * 3600
+_NOTES_LAST = 7 * 24 * 3600
+_DROP_FINISHED_ANSWERS = """
+    DELETE FROM replies WHERE salt IS NOT NULL
+    AND salt NOT IN (SELECT trim(value, '"') FROM notes WHERE key = 'salt' AND time > ?)
+"""
 _SPARE_BYTES = 8_000_000
 # Replies that a full disk turned away. A notebook's next run stores them.
 _unsaved: dict[Path, dict[str, tuple[str | None, str]]] = {}
@@ -74,12 +79,9 @@ class Cache:
     def get(self, request: Request) -> Reply | None:
         """The reply as the model gave it, or None if that is not known."""
         with self._explained():
-            row = self._db.execute("SELECT reply FROM replies WHERE key = ?", (request.key,)).fetchone()
-            stored = reveal(row[0]) if row else None
-            if stored is None:
-                return None
-            reply = Reply.from_json(stored)
-        if prompt_was_cut(request, reply):
+            stored = self._select("SELECT reply FROM replies WHERE key = ?", request.key)
+            reply = Reply.from_json(stored) if stored else None
+        if reply is None or prompt_was_cut(request, reply):
             return None
         if reply.time:
             return reply
@@ -112,39 +114,42 @@ class Cache:
             self._db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", (key, *row))
             del self._unsaved[key]
 
-    def begin(self, run: str) -> str:
-        """A salt that makes answers fresh: a new one, unless this run was lately interrupted."""
-        with self._explained():
-            self._db.execute("DELETE FROM unfinished WHERE started < ?", (time.time() - RESUME_WITHIN,))
-            self._db.execute(
-                "DELETE FROM replies WHERE salt IS NOT NULL AND salt NOT IN (SELECT salt FROM unfinished)"
-            )
-            self._db.execute(
-                "INSERT OR IGNORE INTO unfinished VALUES (?, ?, ?)", (run, uuid.uuid4().hex, time.time())
-            )
-            return str(self._db.execute("SELECT salt FROM unfinished WHERE run = ?", (run,)).fetchone()[0])
-
-    def finish(self, run: str) -> None:
-        with self._explained():
-            self._db.execute("DELETE FROM unfinished WHERE run = ?", (run,))
-
     def note(self, topic: str, key: str, value: Any) -> None:
         """Keep what a later run can use: an unfinished run's progress, or what was learnt of a model."""
         row = (topic, key, conceal(orjson.dumps(value, default=str).decode()), time.time())
         with self._explained():
             self._db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?)", row)
 
-    def noted(self, topic: str, key: str, within: float = NOTES_LAST) -> Any:
+    def noted(self, topic: str, key: str, within: float = _NOTES_LAST) -> Any:
         query = "SELECT value FROM notes WHERE topic = ? AND key = ? AND time > ?"
         with self._explained():
-            row = self._db.execute(query, (topic, key, time.time() - within)).fetchone()
-            return row and orjson.loads(reveal(row[0]) or "null")
+            return orjson.loads(self._select(query, topic, key, time.time() - within) or "null")
 
-    def forget(self, topic: str) -> None:
+    def progress(self, run: str, key: str) -> Any:
+        """What this run noted before it was interrupted, if that was lately."""
+        return self.noted(run, key, _RESUME_WITHIN)
+
+    def begin(self, run: str) -> str:
+        """A salt that makes answers fresh: a new one, unless this run was lately interrupted."""
+        with self._explained(), self._db:
+            # Two runs that begin together then get one salt, and share their answers.
+            self._db.execute("BEGIN IMMEDIATE")
+            self._db.execute(_DROP_FINISHED_ANSWERS, (time.time() - _RESUME_WITHIN,))
+            if not (salt := self.progress(run, "salt")):
+                salt = uuid.uuid4().hex
+                self.note(run, "salt", salt)
+        return str(salt)
+
+    def finish(self, run: str) -> None:
+        """Forget a run's progress, so that the next one starts afresh."""
+        expired = time.time() - _NOTES_LAST
         with self._explained():
-            self._db.execute(
-                "DELETE FROM notes WHERE topic = ? OR time < ?", (topic, time.time() - NOTES_LAST)
-            )
+            self._db.execute("DELETE FROM notes WHERE topic = ? OR time < ?", (run, expired))
+
+    def _select(self, query: str, *values: object) -> str | None:
+        """The one text that the query finds, with its secrets restored."""
+        row = self._db.execute(query, values).fetchone()
+        return reveal(row[0]) if row else None
 
     def log_invalid(self, request: Request, text: str, problem: str) -> None:
         entry = {"time": time.time(), "model": request.model.name, "problem": problem, "reply": text}

@@ -51,14 +51,8 @@ class Request:
     @cached_property
     def key(self) -> str:
         """The cache key: all that shapes the reply, and nothing that only shapes its delivery."""
-        parts = [
-            self.model.name,
-            endpoint(self.model),
-            self.settings,
-            self.keyed_by or self.messages,
-            self.pairs,
-        ]
-        return digest([*parts, self.repeat, self.salt], 64)
+        model = [self.model.name, endpoint(self.model), self.settings]
+        return digest([*model, self.keyed_by or self.messages, self.pairs, self.repeat, self.salt], 64)
 
     @cached_property
     def kind(self) -> str:
@@ -68,9 +62,8 @@ class Request:
     @cached_property
     def input_tokens(self) -> int:
         """An estimate, at four bytes a token."""
-        return (
-            len(f"{self.messages}{self.pairs}{self.settings.get('tools', '')}".encode(errors="replace")) // 4
-        )
+        sent = f"{self.messages}{self.pairs}{self.settings.get('tools', '')}"
+        return len(sent.encode(errors="replace")) // 4
 
     @property
     def output_limit(self) -> int | None:
@@ -109,6 +102,10 @@ class Reply:
     """An instance of the model that ``Session.ask`` was given as ``reply``."""
     saving: float = 0.0
     """What the prompt caching that we asked for took off ``cost``, which stays what the prompt costs."""
+
+    @property
+    def paid(self) -> float | None:
+        return None if self.cost is None else self.cost - self.saving
 
     @property
     def unanswered(self) -> bool:
@@ -168,7 +165,9 @@ class Sender(Protocol):
 
 def provider(model: Model) -> str:
     prefix, slash, _ = model.name.partition("/")
-    return prefix if slash else "anthropic" if prefix.startswith("claude") else "openai"
+    if slash:
+        return prefix
+    return "anthropic" if prefix.startswith("claude") else "openai"
 
 
 def endpoint(model: Model) -> str:

@@ -22,9 +22,8 @@ from promptlab.errors import PromptlabError
 from promptlab.inputs.settings import HOSTED_MODEL, Model
 from promptlab.models import loop
 from promptlab.models.budget import listed, price
-from promptlab.models.failures import decoded, read_exception, read_failure
 from promptlab.models.request import ON_OWN_MACHINE, CallError, Reply, Request, endpoint, provider
-from promptlab.models.responses import read_completion, read_usage
+from promptlab.models.responses import decoded, read_completion, read_exception, read_failure, read_usage
 from promptlab.models.waiting import deadline
 from promptlab.redaction import treat_as_secret
 

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
@@ -17,8 +17,8 @@ from promptlab.errors import PromptlabError
 from promptlab.files import digest, state_folder
 from promptlab.inputs.settings import Model
 from promptlab.models.budget import Budget, Usage, price
-from promptlab.models.cache import RESUME_WITHIN, Cache
-from promptlab.models.limits import RETRIES, Endpoint, Slot, retrying
+from promptlab.models.cache import Cache
+from promptlab.models.limits import RETRIES, Endpoint, Slot, back_off
 from promptlab.models.loop import Monitor, in_thread, together
 from promptlab.models.replies import parse
 from promptlab.models.request import TIMEOUT, CallError, InvalidReply, Reply, Request, Sender, endpoint
@@ -83,8 +83,8 @@ class Session:
         """Whether latencies are compared, so that calls must not wait in a server's queue."""
         self._began = time.time()
         self._refreshed = f"refresh {digest([model.name for model in models])}"
-        self._progress: set[str] = set()
-        """The topics of the notes that let this run resume."""
+        self._resumable: set[str] = set()
+        """The parts of this run whose progress is noted: a refresh, and each function's answers."""
         self._owed, self._halted = 0, False
         self.usage = Usage(self.cache)
         self._versions: set[str | None] = set()
@@ -93,7 +93,7 @@ class Session:
         self._remote: Sender = Direct()
         self._ready: asyncio.Future[None] | None = None
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
-        self._asking: dict[str, asyncio.Event] = {}
+        self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._in_flight: dict[asyncio.Task[Reply], Request] = {}
         self._fetched: set[str] = set()
         self._read: set[str] = set()
@@ -104,15 +104,12 @@ class Session:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        stopped = kind is asyncio.CancelledError
         try:
-            if paid := [
-                task for task, request in self._in_flight.items() if self._sender(request.model).remote
-            ]:
+            if paid := [task for task, request in self._in_flight.items() if not request.model.local]:
                 # Someone who pressed Stop is waiting, so a hung call does not get its whole deadline.
-                slowest = max(known.limiter.slowest for known in self._endpoints.values())
-                await asyncio.wait(
-                    paid, timeout=max(_GRACE, 3 * slowest) if kind is asyncio.CancelledError else None
-                )
+                slowest = max(known.slowest for known in self._endpoints.values())
+                await asyncio.wait(paid, timeout=max(_GRACE, 3 * slowest) if stopped else None)
         finally:
             for task in self._in_flight:
                 task.cancel()
@@ -121,23 +118,23 @@ class Session:
             self._remote.close()
             # A full disk has its own error, and a note is not worth a second one.
             with closing(self.cache), suppress(PromptlabError):
-                self._leave_notes(stopped=self._halted or kind is asyncio.CancelledError)
+                self._leave_notes(cut_short=stopped or self._halted)
 
-    def _leave_notes(self, *, stopped: bool) -> None:
+    def _leave_notes(self, *, cut_short: bool) -> None:
         # A run with few enough cases missing gives a verdict, and the next one must not live on its answers.
-        if not stopped and self._owed <= self.monitor.total / 10:
-            for topic in self._progress:
-                self.cache.forget(topic)
+        if not cut_short and self._owed <= self.monitor.total / 10:
+            for topic in self._resumable:
+                self.cache.finish(topic)
         for address, known in self._endpoints.items():
-            if known.limiter.slowest and not self.timed:
-                self.cache.note("level", digest(address), known.limiter.level)
+            if known.slowest and not self.timed:
+                self.cache.note("level", digest(address), known.level.next_start)
         self.usage.save()
 
     async def each(self, items: Sequence[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
         """Do the work for every item, and once more at the end for those whose calls failed in passing."""
         results: dict[int, R] = {}
         if self._models:
-            self._progress.add(self._refreshed)
+            self._resumable.add(self._refreshed)
         turns = [_Turn(rank) for rank in range(len(items))]
 
         async def run_all(queue: Sequence[_Turn], retries: int) -> None:
@@ -168,28 +165,25 @@ class Session:
         ``refresh`` accepts only a reply that this session fetched.
         """
         key = request.key
-        while key in self._asking:
-            await self._asking[key].wait()
-        if key in self._failed:
-            raise self._failed[key].with_traceback(None)
-        if self._refresh and request.is_call and not self.cache.noted(self._refreshed, key, RESUME_WITHIN):
-            refresh = True
-        if (not refresh or key in self._fetched) and (stored := self._stored(request, reply)):
-            return stored
-        self._asking[key] = asyncio.Event()
-        try:
-            return await self.fetch(request, reply)
-        except CallError as error:
-            if error.kind == "permanent":
-                self._failed[key] = error
-            else:
-                _turn.get(_Turn(0)).worth_another_try = True
-            raise
-        except PromptlabError:
-            self._halted = True
-            raise
-        finally:
-            self._asking.pop(key).set()
+        # Equal requests take turns, so that the later ones find the reply of the first.
+        async with self._asking.setdefault(key, asyncio.Lock()):
+            if key in self._failed:
+                raise self._failed[key].with_traceback(None)
+            if self._refresh and request.is_call and not self.cache.progress(self._refreshed, key):
+                refresh = True
+            if (not refresh or key in self._fetched) and (stored := self._stored(request, reply)):
+                return stored
+            try:
+                return await self.fetch(request, reply)
+            except CallError as error:
+                if error.kind == "permanent":
+                    self._failed[key] = error
+                else:
+                    _turn.get(_Turn(0)).worth_another_try = True
+                raise
+            except PromptlabError:
+                self._halted = True
+                raise
 
     def _stored(self, request: Request, schema: Schema, since: float = 0) -> Reply | None:
         reply = self.cache.get(request)
@@ -197,12 +191,8 @@ class Session:
             return None
         if request.model.local and self._local and self._local.outdated(request.model, reply):
             return None
-        if (
-            self.only_current_versions
-            and request.judging
-            and self._versions
-            and reply.model not in self._versions
-        ):
+        superseded = request.judging and self._versions and reply.model not in self._versions
+        if superseded and self.only_current_versions:
             return None
         try:
             parsed = parse(reply.text, schema, request.quoted) if schema else None
@@ -226,9 +216,9 @@ class Session:
         await loaded()
         if not topic or _turn.get(None) is None:
             return await call()
-        self._progress.add(topic)
+        self._resumable.add(topic)
         key = digest([key, self.salt, self._refresh], 64)
-        kept = None if key in self._fetched else self.cache.noted(topic, key, RESUME_WITHIN)
+        kept = None if key in self._fetched else self.cache.progress(topic, key)
         self._fetched.add(key)
         if isinstance(kept, str):
             raise CallError(kept)
@@ -258,44 +248,52 @@ class Session:
     async def fetch(self, request: Request, schema: Schema) -> Reply:
         """Pay for a reply that the cache could not give. A dry run overrides this, to count instead."""
         await self._prepared()
-        if not self._sender(request.model).remote:
+        if request.model.local:
             return await self._fetch(request, schema)
         async with claim(self._claims, request.key, max(request.timeout, TIMEOUT)):
             # Another run may have paid for it in the meantime.
             return self._stored(request, schema, self._began) or await self._fetch(request, schema)
 
     async def _fetch(self, request: Request, schema: Schema) -> Reply:
+        with suppress(InvalidReply):
+            return await self._retrying(request, schema)
+        *earlier, last = request.messages
+        messages = [*earlier, {**last, "content": last["content"] + STRICTER}]
+        # It keeps the first request's key, so that a rerun finds its reply.
+        stricter = replace(request, messages=messages, keyed_by=request.keyed_by or request.messages)
         try:
-            try:
-                return await self._retrying(request, request, schema)
-            except InvalidReply:
-                *earlier, last = request.messages
-                stricter = replace(
-                    request, messages=[*earlier, {**last, "content": last["content"] + STRICTER}]
-                )
-                return await self._retrying(stricter, request, schema)
+            return await self._retrying(stricter, schema)
         except InvalidReply as error:
             raise self._no_verdict(f"The judge's reply was invalid twice: {error}") from None
 
-    async def _retrying(self, request: Request, original: Request, schema: Schema) -> Reply:
+    async def _retrying(self, request: Request, schema: Schema) -> Reply:
         known, turn = self._endpoint(request.model), _turn.get(_Turn(0))
+        rank, failures = turn.rank, 0
+        while True:
+            try:
+                return await self._attempt(known, request, schema, rank)
+            except CallError as error:
+                if error.kind == "permanent":
+                    raise
+                if error.kind == "rate_limit" and known.serving:
+                    # It goes to the back: one call that is always over the limit must not hold up the rest.
+                    rank += _CASES_AT_ONCE
+                elif error.kind != "refused_default":
+                    failures += 1
+                    if failures > turn.retries or known.outage:
+                        known.gave_up(error)
+                        raise
+                    await back_off(failures)
 
-        def attempt(turned_away: int) -> Awaitable[Reply]:
-            # It goes to the back: one call that is always over the limit must not hold up the rest.
-            return self._attempt(request, original, schema, turn.rank + turned_away * _CASES_AT_ONCE)
-
-        return await retrying(attempt, known, turn.retries)
-
-    async def _attempt(self, request: Request, original: Request, schema: Schema, rank: int) -> Reply:
-        known = self._endpoint(request.model)
-        slot = await known.admit(request, rank)
+    async def _attempt(self, known: Endpoint, request: Request, schema: Schema, rank: int) -> Reply:
+        slot = await known.acquire(request, rank)
         try:
-            reserved = await self._budget.reserve(original)
+            reserved = await self._budget.reserve(request)
         except BaseException:
-            known.limiter.release()
+            known.release()
             raise
         # From here on money is spent, so the call outlives a cancelled caller and stores its reply.
-        task = asyncio.ensure_future(self._paid(known.acceptable(request), original, schema, slot, reserved))
+        task = asyncio.ensure_future(self._paid(known, request, schema, slot, reserved))
         self._in_flight[task] = request
         task.add_done_callback(self._landed)
         return await asyncio.shield(task)
@@ -306,57 +304,33 @@ class Session:
             task.exception()  # Its caller may be gone, and asyncio would log the error as lost.
 
     async def _paid(
-        self, request: Request, original: Request, schema: Schema, slot: Slot, reserved: float
+        self, known: Endpoint, request: Request, schema: Schema, slot: Slot, reserved: float
     ) -> Reply:
-        known = self._endpoint(request.model)
         billed, counts = None, request.is_call
         try:
-            reply = billed = self._complete(
-                await self._sender(request.model).send(request), request, original
-            )
-            known.succeeded(slot, request, reply)
+            reply = billed = _stamped(await known.send(request, slot), request.model)
         except CallError as error:
-            known.failed(slot, error)
-            billed = error.billed and self._complete(error.billed, request, original)
+            billed = error.billed and _stamped(error.billed, request.model)
             counts = error.kind != "rate_limit"
             raise
-        except PromptlabError as error:
-            known.limiter.turn_away(partial(PromptlabError, str(error)))
-            raise
         finally:
-            cost = billed.cost and billed.cost - billed.saving if billed else 0
-            self._budget.settle(original, reserved, cost, counts=counts)
-            known.limiter.release()
+            self._budget.settle(request, reserved, billed.paid if billed else 0, counts=counts)
             if billed and request.is_call:
                 self.monitor.spend.add(billed)
-                self.usage.add(original, billed)
+                self.usage.add(request, billed)
         parsed = self._parse(reply, request, schema) if schema else None
         if reply.unanswered:
             raise CallError(
                 f"{request.model.name} ended its reply before any answer. Reasoning may have used up the "
                 "limit: raise the model's max_tokens, or else run again."
             )
-        self.cache.put(original, reply)
-        self._fetched.add(original.key)
+        self.cache.put(request, reply)
+        self._fetched.add(request.key)
         if self._refresh:
-            self.cache.note(self._refreshed, original.key, True)
+            self.cache.note(self._refreshed, request.key, True)
         if request.judging:
             self._versions.add(reply.model)
         return replace(reply, parsed=parsed)
-
-    def _complete(self, reply: Reply, request: Request, original: Request) -> Reply:
-        cost = reply.cost
-        if cost is None and (reply.input_tokens is not None or not self._sender(request.model).remote):
-            cost = price(
-                request.model, reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens
-            )
-        return replace(
-            reply,
-            time=time.time(),
-            model=reply.model and redact(str(reply.model)),
-            cost=cost,
-            dropped=", ".join(sorted(original.settings.keys() - request.settings.keys())),
-        )
 
     def _parse(self, reply: Reply, request: Request, schema: type[BaseModel]) -> BaseModel:
         if reply.truncated:
@@ -389,3 +363,11 @@ class Session:
             level = 1 if self.timed else self.cache.noted("level", digest(address))
             self._endpoints[address] = Endpoint(roles or [model], self._sender(model), level)
         return self._endpoints[address]
+
+
+def _stamped(reply: Reply, model: Model) -> Reply:
+    """The reply with its time, and with the list's price if its sender gave none."""
+    cost = reply.cost
+    if cost is None and (reply.input_tokens is not None or model.local):
+        cost = price(model, reply.input_tokens or 0, reply.output_tokens or 0, reply.cached_tokens)
+    return replace(reply, time=time.time(), model=reply.model and redact(str(reply.model)), cost=cost)
