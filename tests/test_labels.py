@@ -28,11 +28,17 @@ def judged(edited=(), without=(), scores=(WIN,) * N, **options):
     return analyze(rows_of(scores, "tone"), cases=cases, **options)
 
 
+def upcoming(book, dimension="tone"):
+    """The first case in the random order that has no label for its present answers."""
+    waiting = [case for case in book.order(dimension) if not book.has_label(dimension, case)]
+    return book.pair(dimension, waiting[0]) if waiting else None
+
+
 def label(book, count, dimension="tone"):
     """Someone who always prefers the baseline. Returns the pairs that they saw."""
     seen = []
     for _ in range(count):
-        seen.append(pair := book.upcoming(dimension))
+        seen.append(pair := upcoming(book, dimension))
         book.choose(dimension, pair, "left" if pair.left.startswith("old") else "right")
     return seen
 
@@ -50,19 +56,19 @@ def test_blind_labels_are_saved_at_once_and_correct_the_decision(path):
     saved = [json.loads(line) for line in path.read_text().splitlines()]
     assert {(row["dimension"], row["winner"], row["random"]) for row in saved} == {("tone", "baseline", True)}
     assert (judged().decision, book.result.decision) == ("BETTER", "WORSE")
-    assert LabelBook(judged(), path).upcoming("tone").id == ORDER[30]
+    assert upcoming(LabelBook(judged(), path)).id == ORDER[30]
     assert judged(labels=path).decision == "WORSE"
 
 
 def test_undo_takes_back_only_this_books_labels(path):
     book, other = LabelBook(judged(), path), LabelBook(judged(), path)
     (first,) = label(book, 1)
-    book.undo()
-    assert (path.read_text(), book.upcoming("tone"), book.can_undo) == ("", first, False)
+    book.undo("tone")
+    assert (path.read_text(), upcoming(book), book.added("tone")) == ("", first, [])
     label(book, 1)
     other.add("tone", "c0", "tie")
-    book.undo()
-    book.undo()
+    book.undo("tone")
+    book.undo("tone")
     assert book.result.matched_labels.picked == {("tone", "c0"): "tie"}
     assert book.result.matched_labels.drawn == {}
 
@@ -83,7 +89,7 @@ def test_picked_labels_never_enter_the_correction(path):
     book.add("tone", ORDER[0], "baseline")
     assert book.result.findings["tone"].calibration is None
     assert book.result.audit.disagreements["id"].tolist() == [ORDER[0]]
-    assert book.upcoming("tone").id == ORDER[0]
+    assert upcoming(book).id == ORDER[0]
     picked = judged(labels=[{"id": case, "winner": "baseline", "random": False} for case in ORDER])
     assert picked.decision == "BETTER"
     assert "not drawn at random: 60 labels" in repr(picked)
@@ -111,12 +117,12 @@ def test_imported_labels_follow_the_names_when_the_sides_are_swapped():
 def test_a_case_without_a_verdict_is_not_offered_and_the_cases_run_out(path):
     book = LabelBook(judged(scores=[WIN, MISSING, WIN]), path)
     assert {pair.id for pair in label(book, 2)} == {"c0", "c2"}
-    assert book.upcoming("tone") is None
+    assert upcoming(book) is None
 
 
 def test_a_case_without_its_answers_is_not_skipped(path):
     with pytest.raises(PromptlabError, match=f'"{ORDER[0]}" does not have two answers'):
-        LabelBook(judged(without=[ORDER[0]]), path).upcoming("tone")
+        upcoming(LabelBook(judged(without=[ORDER[0]]), path))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +144,7 @@ def test_a_mistake_never_reaches_the_file(path):
         with pytest.raises(PromptlabError):
             book.add(*mistake)
     with pytest.raises(PromptlabError, match='No choice is called "A"'):
-        book.choose("tone", book.upcoming("tone"), "A")
+        book.choose("tone", upcoming(book), "A")
     assert not path.exists()
     with pytest.raises(PromptlabError, match="JSON Lines"):
         LabelBook(judged(), path.with_suffix(".csv"))

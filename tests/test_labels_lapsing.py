@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from test_labels import label
+from test_labels import label, upcoming
 
 import promptlab as pl
 from promptlab.cases.comparisons import load_labels
@@ -130,7 +130,7 @@ def test_a_loss_stands_against_new_answers_until_they_are_labelled(run, path):
     book = LabelBook(run("newer"), path)
     for _ in range(30):
         assert list(book.result.matched_labels.objections) == ["tone"]
-        book.add("tone", book.upcoming("tone").id, "candidate", random=True)
+        book.add("tone", upcoming(book).id, "candidate", random=True)
     assert (book.result.decision, book.result.matched_labels.objections) == ("BETTER", {})
 
 

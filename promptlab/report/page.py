@@ -1,14 +1,24 @@
 """What a page is made of. Every string is plain text, which each renderer escapes in its own way."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Literal
+from string import Formatter
+from typing import Any, Literal
 
 Span = tuple[Literal["same", "removed", "added"], str]
 
-_GOOD, _BAD = ("BETTER", "PASS", "win"), ("WORSE", "BLOCK", "loss", "drifted")
-_CAUTION = ("MIXED", "REVIEW", "borderline", "missing", "unscored", "unanswered", "COULD_NOT_EVALUATE")
+_LOOKS = {
+    "PASS": ("good", "✓"),
+    **dict.fromkeys(["BETTER", "win"], ("good", "▲")),
+    **dict.fromkeys(["WORSE", "BLOCK", "loss", "drifted"], ("bad", "▼")),
+    **dict.fromkeys(["MIXED", "REVIEW", "COULD_NOT_EVALUATE"], ("caution", "!")),
+    **dict.fromkeys(["borderline", "missing", "unscored", "unanswered"], ("caution", "!")),
+    **dict.fromkeys(["TIED", "tie"], ("plain", "=")),
+}
+_BADGES = ("{verdict}", "{outcome}")
+INTERVAL = "{ci_low:.1%}–{ci_high:.1%}"
 
 
 @dataclass(frozen=True)
@@ -19,15 +29,7 @@ class Badge:
 
     @property
     def look(self) -> tuple[str, str]:
-        if self.text in _GOOD:
-            return "good", "✓" if self.text == "PASS" else "▲"
-        if self.text in _BAD:
-            return "bad", "▼"
-        return (
-            ("caution", "!")
-            if self.text in _CAUTION
-            else ("plain", "=" if self.text in ("TIED", "tie") else "?")
-        )
+        return _LOOKS.get(self.text, ("plain", "?"))
 
     def __str__(self) -> str:
         return self.text
@@ -55,10 +57,37 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str | Badge]]
 
+    @classmethod
+    def of(cls, records: Sequence[Mapping[Any, Any]], formats: Mapping[str, str]) -> "Table":
+        """Each heading has a format, such as "{wins:,} of {n:,}". A column with no figure is left out."""
+        columns = {}
+        for heading, template in formats.items():
+            cells = [_Cells().cell(template, record) for record in records]
+            if any(cells):
+                columns[heading] = [cell or "–" for cell in cells]
+        return cls(list(columns), list(zip(*columns.values(), strict=True)))
+
+
+class _Cells(Formatter):
+    """A figure that is absent or NaN becomes a dash, and a flag becomes yes or no."""
+
+    def cell(self, template: str, record: Mapping[Any, Any]) -> str | Badge | None:
+        text = self.vformat(template, (), defaultdict(str, record))
+        if text == self.vformat(template, (), defaultdict(str)):
+            return None
+        return Badge(text) if template in _BADGES else text
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return "–" if value != value or value == "" else format(value, format_spec)
+
 
 @dataclass(frozen=True)
 class Facts:
     items: Sequence[tuple[str, str]]
+    title: str = ""
+    """Of the card that they stand for, in plain text."""
 
 
 @dataclass(frozen=True)
@@ -126,10 +155,6 @@ Block = Banner | Heading | Text | Table | Facts | Quote | Diff | Plots | Cards
 
 def percent(share: float, digits: int = 0) -> str:
     return "–" if share != share else f"{share:.{digits}%}"
-
-
-def span(low: float, high: float) -> str:
-    return f"{100 * low:.1f}–{100 * high:.1f}%"
 
 
 def count(n: int, noun: str) -> str:

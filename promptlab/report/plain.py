@@ -11,7 +11,7 @@ import pandas as pd
 from promptlab.cases.cells import as_text
 from promptlab.errors import without_ci_commands
 from promptlab.redaction import redact_data
-from promptlab.report.page import Banner, Block, Card, Cards, Diff, Facts, Heading, Quote, Table, Text
+from promptlab.report.page import Banner, Block, Cards, Diff, Facts, Heading, Quote, Table, Text
 
 _WIDTH, _EXCERPT = 110, 400
 # Escape sequences could redraw a terminal, and direction marks could reorder a verdict. XML bars the rest.
@@ -19,47 +19,55 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\uf
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@<!-- -->", "://": ":<!-- -->//"}
 
+JUnitCase = tuple[str, str | None, str]
+"""A name; "failure", "error" or None for a pass; and a message."""
+JUNIT_KINDS = {0: None, 1: "error", 2: "failure", 3: "failure"}
+"""By exit code."""
+
 
 def terminal(blocks: Sequence[Block]) -> str:
-    lines = [line for block in redact_data(blocks) for line in _terminal_lines(block)]
-    return without_ci_commands("\n".join(lines).strip("\n"))
+    parts = [_terminal(block) for block in _as_text(blocks)]
+    return without_ci_commands("\n".join(filter(None, parts)).strip("\n"))
 
 
 def markdown(blocks: Sequence[Block]) -> str:
-    return "\n\n".join(filter(None, map(_markdown, redact_data(blocks)))) + "\n"
+    return "\n\n".join(filter(None, map(_markdown, _as_text(blocks)))) + "\n"
 
 
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+def _as_text(blocks: Sequence[Block]) -> Iterator[Block]:
+    """The blocks with no secret in them, and with cards as lists of excerpts."""
+    for block in redact_data(blocks):
+        if not isinstance(block, Cards):
+            yield block
+            continue
+        for card in block.cards:
+            tags = ", ".join(f"{badge} {name}".strip() for badge, name in card.tags)
+            fields = [(label, _excerpt(text)) for label, text in [*card.given, *card.sides, *card.notes]]
+            yield Facts(fields, f"{card.title} ({tags})")
+        yield Text(block.rest)
 
 
-def _terminal_lines(block: Block) -> Iterator[str]:
+def _terminal(block: Block) -> str:
     match block:
         case Banner(badge, sentence):
-            yield _wrapped(f"{badge}: {sentence}")
+            return _wrapped(f"{badge}: {sentence}")
         case Heading(text):
-            yield from ("", _line(text), "-" * min(_columns(_line(text)), _WIDTH))
+            return f"\n{_line(text)}\n" + "-" * min(width(_line(text)), _WIDTH)
         case Text(text, tone):
-            yield _wrapped(f"! {text}" if tone == "warning" else text)
+            return _wrapped(f"! {text}" if tone == "warning" else text)
         case Table(header, rows):
-            cells = [[_line(str(cell)) for cell in row] for row in [header, *rows]]
-            widths = [max(map(_columns, column)) for column in zip(*cells, strict=True)]
-            padded = [
-                [c + " " * (w - _columns(c)) for c, w in zip(row, widths, strict=True)] for row in cells
-            ]
-            yield from ("", *("  ".join(row).rstrip() for row in padded), "")
-        case Facts(items):
-            yield from (_wrapped(f"{label}: {text}") for label, text in items)
+            columns = [_padded(column) for column in zip(header, *rows, strict=True)]
+            lines = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+            return "\n".join(["", *lines, ""])
+        case Facts(items, title):
+            lines = [_wrapped(f"{label}: {text}", "    " if title else "") for label, text in items]
+            return "\n".join([_wrapped(f"* {title}"), *lines] if title else lines)
         case Quote(label, text):
-            yield from (f"{_line(label)}:", textwrap.indent(printable(text), "  | "))
+            return f"{_line(label)}:\n{textwrap.indent(_printable(text), '  | ')}"
         case Diff(spans):
             marks = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
-            yield printable("".join(marks[change].format(text) for change, text in spans))
-        case Cards(cards):
-            for card in cards:
-                yield _wrapped(f"* {_title(card)}")
-                yield from (_wrapped(f"{label}: {_excerpt(text)}", "    ") for label, text in _fields(card))
-            yield from filter(None, [block.rest])
+            return _printable("".join(marks[change].format(text) for change, text in spans))
+    return ""
 
 
 def _markdown(block: Block) -> str:
@@ -71,31 +79,23 @@ def _markdown(block: Block) -> str:
         case Text(text, tone):
             return f"> {_escaped(text)}" if tone == "warning" else _escaped(text)
         case Table(header, rows):
-            lines = [[_escaped(str(cell)) for cell in row] for row in [header, *rows]]
-            return "\n".join(
-                f"| {' | '.join(row)} |" for row in [lines[0], ["---"] * len(header), *lines[1:]]
-            )
-        case Facts(items):
-            return "\n".join(f"- **{_escaped(label)}:** {_escaped(text)}" for label, text in items)
-        case Cards(cards):
-            parts = [_markdown_card(card) for card in cards]
-            return "\n\n".join(filter(None, [*parts, block.rest]))
-        case Quote() | Diff():
-            return textwrap.indent(terminal([block]), "    ")
-    return ""
+            lines = [" | ".join(_escaped(str(cell)) for cell in row) for row in [header, *rows]]
+            lines.insert(1, " | ".join(["---"] * len(header)))
+            return "\n".join(f"| {line} |" for line in lines)
+        case Facts(items, title):
+            listed = "\n".join(f"- **{_escaped(label)}:** {_escaped(text)}" for label, text in items)
+            return f"**{_escaped(title)}**\n\n{listed}" if title else listed
+    return textwrap.indent(terminal([block]), "    ")
 
 
-def _markdown_card(card: Card) -> str:
-    fields = Facts([(label, _excerpt(text)) for label, text in _fields(card)])
-    return f"**{_escaped(_title(card))}**\n\n{_markdown(fields)}"
+def _printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def _title(card: Card) -> str:
-    return f"{card.title} ({', '.join(f'{badge} {name}'.strip() for badge, name in card.tags)})"
-
-
-def _fields(card: Card) -> list[tuple[str, str]]:
-    return [*card.given, *card.sides, *card.notes]
+def _padded(column: Sequence[object]) -> list[str]:
+    cells = [_line(str(cell)) for cell in column]
+    widest = max(map(width, cells))
+    return [cell + " " * (widest - width(cell)) for cell in cells]
 
 
 def _excerpt(text: str) -> str:
@@ -104,7 +104,7 @@ def _excerpt(text: str) -> str:
 
 def _line(text: str) -> str:
     # On one line, so that no answer can start a line that CI would take as a command.
-    return printable(" ".join(text.split()))
+    return _printable(" ".join(text.split()))
 
 
 def _wrapped(text: str, indent: str = "") -> str:
@@ -118,20 +118,16 @@ def _wrapped(text: str, indent: str = "") -> str:
     )
 
 
-def _columns(text: str) -> int:
+def width(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
 
 
 def _escaped(text: str) -> str:
-    text = re.sub(
-        "|".join(_ENTITIES), lambda found: _ENTITIES[found[0]], _MARKUP.sub(r"\\\g<0>", _line(text))
-    )
+    text = _MARKUP.sub(r"\\\g<0>", _line(text))
+    for sign, entity in _ENTITIES.items():
+        text = text.replace(sign, entity)
     # GitHub makes a link of an address that has no scheme, too.
     return re.sub(r"(?i)(?<=www)\.", "<!-- -->.", text)
-
-
-JUnitCase = tuple[str, str | None, str]
-"""A name; "failure", "error" or None for a pass; and a message."""
 
 
 def csv_text(frame: pd.DataFrame) -> str:
@@ -152,13 +148,11 @@ def _inert(cell: object) -> object:
 def junit_text(suite: str, cases: Sequence[JUnitCase]) -> str:
     kinds = [kind for _, kind, _ in cases]
     root = ElementTree.Element("testsuites")
-    totals = {"tests": len(cases), "failures": kinds.count("failure"), "errors": kinds.count("error")}
-    element = ElementTree.SubElement(
-        root, "testsuite", {"name": suite} | {k: str(v) for k, v in totals.items()}
-    )
+    element = ElementTree.SubElement(root, "testsuite", name=suite, tests=str(len(cases)))
+    element.attrib |= {"failures": str(kinds.count("failure")), "errors": str(kinds.count("error"))}
     for name, kind, message in redact_data(cases):
-        case = ElementTree.SubElement(element, "testcase", classname=suite, name=printable(name))
-        text = printable(message)
+        case = ElementTree.SubElement(element, "testcase", classname=suite, name=_printable(name))
+        text = _printable(message)
         ElementTree.SubElement(case, kind or "system-out", {"message": text} if kind else {}).text = text
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"

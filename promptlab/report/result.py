@@ -66,6 +66,12 @@ def drawing(draw: Callable[[ModuleType, Any], object], rows: float, description:
     return render
 
 
-def number(value: float) -> float | None:
-    """For JSON, which has no NaN."""
-    return None if value != value else float(value)
+def without_nan(data: Any) -> Any:
+    """For JSON, in which an unknown figure is null."""
+    if isinstance(data, dict):
+        return {key: without_nan(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [without_nan(value) for value in data]
+    if isinstance(data, float):
+        return None if data != data else float(data)
+    return data

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -11,11 +12,9 @@ from promptlab.cases.comparisons import load_comparisons, load_labels
 from promptlab.cases.loading import read_cases
 from promptlab.cases.tables import Source, find_column
 from promptlab.errors import PromptlabError, listing
-from promptlab.inputs.prompts import case_list, in_units
 from promptlab.run.record import Run, RunInfo, scores_from
 from promptlab.stats.intervals import MAX_RESAMPLES, MIN_RESAMPLES, N_RESAMPLES
 from promptlab.workflows.comparison import Comparison
-from promptlab.workflows.labelling import with_labels
 from promptlab.workflows.labels import check_labels
 
 
@@ -60,7 +59,9 @@ def analyze(
         _check_ids(found, "labels", result.scores)
         check_labels(found, (baseline, candidate))
     if isinstance(labels, str | os.PathLike) and result.answer_hashes:
-        return with_labels(result, labels)
+        from promptlab.workflows.labelling import with_labels
+
+        return with_labels(result, Path(labels))
     return result
 
 
@@ -95,6 +96,8 @@ def _check_ids(table: pd.DataFrame, kind: str, scores: pd.DataFrame) -> None:
 
 
 def _with_texts(run: Run, sides: tuple[str, str], source: Source, columns: Mapping[str, str] | None) -> Run:
+    from promptlab.inputs.prompts import case_list, in_units
+
     cases = read_cases(source, columns, answers=sides)
     _check_ids(cases, "cases", run.scores)
     found = {side: column for side in sides if (column := find_column(cases, side))}
@@ -106,11 +109,9 @@ def _with_texts(run: Run, sides: tuple[str, str], source: Source, columns: Mappi
     # What was asked is not known here, so only cases with the same answers too are taken as identical.
     related = in_units(case_list(cases), found.values(), cases.provenance.roles.get("group"))
     units = {case.id: case.unit for case in related if case.unit != case.id}
-    scores = (
-        run.scores.assign(unit=run.scores["id"].map(units).fillna(run.scores["unit"]))
-        if units
-        else run.scores
-    )
+    scores = run.scores
+    if units:
+        scores = scores.assign(unit=scores["id"].map(units).fillna(scores["unit"]))
     sources = {side: f"column {column}" for side, column in found.items()}
     about = replace(
         run.about, columns=cases.provenance.roles, sources=sources, answer_columns=list(found.values())
@@ -120,26 +121,20 @@ def _with_texts(run: Run, sides: tuple[str, str], source: Source, columns: Mappi
 
 def self_test() -> list[str]:
     """Analyse rows whose answers are known, and return what came out wrong."""
-
-    def decide(scores: list[tuple[float, float]]) -> str:
-        rows = [
-            {"id": case, "model_a": first, "model_b": second, "score": score}
-            for case, both in enumerate(scores)
-            for first, second, score in (
-                ("baseline", "candidate", both[0]),
-                ("candidate", "baseline", both[1]),
-            )
-        ]
-        return analyze(rows).decision
-
     win, loss, tie, flip = (0.0, 1.0), (1.0, 0.0), (0.5, 0.5), (1.0, 1.0)
-    known = [
-        ("BETTER", [win] * 30 + [loss] * 5),
-        ("WORSE", [win] * 5 + [loss] * 30),
-        ("TIED", [tie] * 40),
-        ("INCONCLUSIVE", [flip] * 40),
-        ("INSUFFICIENT_EVIDENCE", [win] * 9),
-    ]
-    return [
-        f"expected {wanted}, got {found}" for wanted, scores in known if (found := decide(scores)) != wanted
-    ]
+    known = {
+        "BETTER": [win] * 30 + [loss] * 5,
+        "WORSE": [win] * 5 + [loss] * 30,
+        "TIED": [tie] * 40,
+        "INCONCLUSIVE": [flip] * 40,
+        "INSUFFICIENT_EVIDENCE": [win] * 9,
+    }
+    faults = []
+    for wanted, scores in known.items():
+        rows = []
+        for case, (first, second) in enumerate(scores):
+            rows.append({"id": case, "model_a": "baseline", "model_b": "candidate", "score": first})
+            rows.append({"id": case, "model_a": "candidate", "model_b": "baseline", "score": second})
+        if (found := analyze(rows).decision) != wanted:
+            faults.append(f"expected {wanted}, got {found}")
+    return faults

@@ -5,16 +5,22 @@ from functools import cached_property
 import pandas as pd
 
 from promptlab.cases.cells import Frame
-from promptlab.graders.probability import by_probability
-from promptlab.report.page import Block, Cards, Heading, Table, Text, count, percent, span
-from promptlab.report.result import CARDS_IN_BRIEF, Presentable
+from promptlab.report.page import Block, Heading, Table, Text, count, percent
+from promptlab.report.result import Presentable
 from promptlab.stats.calibration import MIN_LABELS, Calibration, LengthBias, PositionBias, position_bias
 from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING, Estimate
 from promptlab.workflows.browsing import Browser
-from promptlab.workflows.labels import label_column
 from promptlab.workflows.pair import Pair
 
 _POOR_KAPPA = 0.4
+_BIASES = {
+    "Dimension": "{dimension}",
+    "First answer won": "{first_won:.0%}",
+    "Orders disagreed": "{flip_rate:.0%}",
+    "Longer answer won": "{longer_won:.0%}",
+    "Preference": "{preference:.0%}",
+    "At equal length": "{length_adjusted:.0%}",
+}
 
 
 class Audit(Presentable):
@@ -61,9 +67,12 @@ class Audit(Presentable):
     def offers_probability(self) -> bool:
         """Whether our own judge, giving its reason first, mostly flipped on some dimension."""
         judge, tallies = self._result.about.judge, [finding.tally for finding in self._pairwise.values()]
-        if not judge or by_probability(judge["name"], judge.get("verdict")):
+        if not judge:
             return False
-        return any(t.cases.n - t.n_identical >= MIN_CASES and t.flip_rate > MOSTLY_FLIPPING for t in tallies)
+        from promptlab.graders.probability import by_probability
+
+        flips = any(t.cases.n - t.n_identical >= MIN_CASES and t.flip_rate > MOSTLY_FLIPPING for t in tallies)
+        return flips and not by_probability(judge["name"], judge.get("verdict"))
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -103,11 +112,9 @@ class Audit(Presentable):
             and calibration.kappa[0] < _POOR_KAPPA
         ]
         if sides := self.judges_itself:
-            which = (
-                "the model under test"
-                if len(sides) > 1
-                else f"one of the competing models, that of {sides[0]}"
-            )
+            which = f"one of the competing models, that of {sides[0]}"
+            if len(sides) > 1:
+                which = "the model under test"
             found.append(f"The judge is {which}, and models favour their own style. Set another `judge`.")
         return found
 
@@ -146,27 +153,15 @@ class Audit(Presentable):
         return self._browser.table(rows).assign(label=rows["label"].tolist())
 
     def _disputed(self) -> pd.DataFrame:
-        rows, said = self._result.outcomes, self._result.matched_labels.given
-        rows = rows.assign(label=label_column(rows, said))
+        rows = self._browser.labelled
         return rows[rows["label"].notna() & (rows["label"] != rows["outcome"])]
 
     def biases(self) -> list[Block]:
         if not self._pairwise:
             return [Text("Each answer was graded alone, so the order could not sway a verdict.", "quiet")]
-        header = [
-            "Dimension",
-            "First answer won",
-            "Orders disagreed",
-            "Longer answer won",
-            "Preference",
-            "At equal length",
-        ]
-        rows = [[row[0], *map(percent, row[1:])] for row in self.summary.itertuples(index=False, name=None)]
+        even = "With no position bias, the first answer wins about 50%."
         why = "“At equal length” needs the answers, and ten cases each way where either side is the longer."
-        return [
-            Table(header, rows),
-            Text(f"With no position bias, the first answer wins about 50%. {why}", "quiet"),
-        ]
+        return [Table.of(self.summary.to_dict("records"), _BIASES), Text(f"{even} {why}", "quiet")]
 
     def agreement(self, *, full: bool) -> list[Block]:
         blocks: list[Block] = []
@@ -177,25 +172,23 @@ class Audit(Presentable):
             remedy = f"{MIN_LABELS} random labels on a dimension correct its verdict."
             blocks.append(Text(f"No person has checked this judge. {remedy}", "quiet"))
         blocks += [Text(note, "quiet") for note in self._result.matched_labels.notes]
-        if self._result.labels is not None and len(disputed := self._disputed()):
-            cards = self._browser.cards(disputed, None if full else CARDS_IN_BRIEF)
+        if len(disputed := self._disputed()):
             blocks += [
                 Heading("Where people disagree with the judge"),
-                Cards(cards, disputed["id"].nunique(), full),
+                self._browser.listed(disputed, full=full),
             ]
         return blocks
 
     def blocks(self, *, full: bool) -> list[Block]:
-        return [
-            *(Text(warning, "warning") for warning in self.warnings),
-            *self.biases(),
-            *self.agreement(full=full),
-        ]
+        warnings = [Text(warning, "warning") for warning in self.warnings]
+        return [*warnings, *self.biases(), *self.agreement(full=full)]
 
 
 def _agreement(dimension: str, calibration: Calibration, corrected: Estimate) -> list[Block]:
-    (share, *bounds), (kappa, low, high) = calibration.agreement, calibration.kappa
-    kappa_text = "undefined" if kappa != kappa else f"{kappa:.2f} ({low:.2f} to {high:.2f})"
+    kappa = "undefined"
+    if pd.notna(calibration.kappa[0]):
+        kappa = "{:.2f} ({:.2f} to {:.2f})".format(*calibration.kappa)
+    agreement = "{:.0%} ({:.1%}–{:.1%})".format(*calibration.agreement)
     winners = ["candidate", "tie", "baseline"]
     cells = [
         [f"Judge: {winner}", *(f"{n:.0f}" for n in row)]
@@ -204,9 +197,9 @@ def _agreement(dimension: str, calibration: Calibration, corrected: Estimate) ->
     return [
         Heading(f"Agreement with people on {dimension}"),
         Text(
-            f"{count(calibration.n_labels, 'label')}: agreement {percent(share)} ({span(*bounds)}), "
-            f"Cohen's kappa {kappa_text}. Corrected preference {percent(corrected.value, 1)} "
-            f"({span(corrected.low, corrected.high)}): {corrected.verdict}. {corrected.note}"
+            f"{count(calibration.n_labels, 'label')}: agreement {agreement}, Cohen's kappa {kappa}. "
+            f"Corrected preference {corrected.value:.1%} ({corrected.low:.1%}–{corrected.high:.1%}): "
+            f"{corrected.verdict}. {corrected.note}"
         ),
         Table(["Winner", *(f"People: {winner}" for winner in winners)], cells),
     ]

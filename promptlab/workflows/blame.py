@@ -11,8 +11,8 @@ from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.graders.base import Answered, Grader
 from promptlab.inputs.experiment import BASELINE, ExperimentLike
 from promptlab.models.loop import Monitor
-from promptlab.report.page import Badge, Banner, Block, Plots, Quote, Table, Text, count, percent, span
-from promptlab.report.result import drawing, number
+from promptlab.report.page import Badge, Banner, Block, Plots, Quote, Table, Text, count
+from promptlab.report.result import drawing, without_nan
 from promptlab.run.engine import Engine, Task
 from promptlab.run.held_back import choose_part
 from promptlab.run.plan import Plan, dry_run
@@ -22,7 +22,7 @@ from promptlab.stats.intervals import ALPHA
 from promptlab.stats.outcomes import case_outcomes
 from promptlab.stats.verdicts import Preference, find, too_many_missing
 from promptlab.suggest.diff import Edit
-from promptlab.workflows.pair import summary_row
+from promptlab.workflows.pair import ESTIMATE, summary_row
 
 RACE_FROM = 100
 """With fewer cases, stopping early would save little, and miss more culprits."""
@@ -78,41 +78,29 @@ class Blame(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
-        keys = ("text", "verdict", "n", "n_missing", "stopped")
-        edits = [
-            {key: r[key] for key in keys}
-            | {"preference": number(r["preference"]), "candidate_ci95": [r["ci_low"], r["ci_high"]]}
-            for r in self.edits.to_dict("records")
-        ]
+        edits = self.edits[["text", "verdict", "n", "n_missing", "stopped", "preference"]]
+        edits = edits.assign(candidate_ci95=self.edits[["ci_low", "ci_high"]].to_numpy().tolist())
         return {
             "dimension": self.dimension,
-            "edits": edits,
+            "edits": without_nan(edits.to_dict("records")),
             "conclusion": self.conclusion,
             "suggestion": self.suggestion,
             "spend": self.about.spend,
         }
 
     def blocks(self, *, full: bool) -> list[Block]:
-        rows: list[list[str | Badge]] = []
-        for r in self.edits.to_dict("records"):
-            figures = [percent(r["preference"], 1), span(r["ci_low"], r["ci_high"])]
-            used = f"{r['n']:,}, since {r['stopped']}" if r["stopped"] else f"{r['n']:,}"
-            rows.append([r["text"], Badge(r["verdict"]), *figures, used])
-        lines = self.edits.assign(name=self.edits["text"])
+        formats = {"Edit": "{text}", **ESTIMATE, "Cases": "{n:,}", "Stopped since": "{stopped}"}
         chart = drawing(
-            lambda plots, ax: plots.intervals(lines, ax, "Preference for keeping the edit"),
-            len(rows),
+            lambda plots, ax: plots.intervals(self.edits, "text", "Preference for keeping the edit", ax),
+            len(self.edits),
             "Each edit's effect",
         )
+        allowance = f"The intervals allow for testing {count(len(self.edits), 'edit')}."
         return [
             Banner(Badge("WORSE" if len(self.culprits) else "INCONCLUSIVE"), self.conclusion),
-            Table(["Edit", "Verdict", "Preference", "95% interval", "Cases"], rows),
+            Table.of(self.edits.to_dict("records"), formats),
             Plots([chart]),
-            Text(
-                f"Below 50%, the candidate is better off without the edit. "
-                f"The intervals allow for testing {count(len(rows), 'edit')}.",
-                "quiet",
-            ),
+            Text(f"Below 50%, the candidate is better off without the edit. {allowance}", "quiet"),
             *([] if self.suggestion is None else [Quote("The candidate without it", self.suggestion)]),
             *self.spent(),
         ]

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from promptlab.report.page import Badge, Block, Heading, Plots, Table, Text, percent
-from promptlab.report.result import drawing, number
+from promptlab.report.page import Block, Heading, Plots, Table, Text, percent
+from promptlab.report.result import drawing
 from promptlab.stats.classes import PARTS_ALPHA, chance_of_loss, class_figures
 from promptlab.stats.decision import joined
 from promptlab.stats.verdicts import Estimate, Finding
@@ -15,6 +15,7 @@ from promptlab.stats.verdicts import Estimate, Finding
 _KEYS = ["id", "unit", "repeat"]
 _NO_LABEL = "(no label)"
 _MOST_PLOTTED = 20
+_FIGURES = {"Precision": "precision", "Recall": "recall", "Pass rate": "pass_rate"}
 
 
 def breakdowns(scores: pd.DataFrame, candidate: str, baseline: str | None = None) -> dict[str, "Breakdown"]:
@@ -62,8 +63,7 @@ class Breakdown:
         if self.by_class:
             return {prefix: class_figures(rows["part"], rows["given"]) for prefix, rows in graded.items()}
         return {
-            p: rows.groupby("part")[["right"]].mean().set_axis(["pass_rate"], axis=1)
-            for p, rows in graded.items()
+            prefix: rows.groupby("part").agg(pass_rate=("right", "mean")) for prefix, rows in graded.items()
         }
 
     @cached_property
@@ -128,27 +128,21 @@ class Breakdown:
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that it adds to its dimension's JSON."""
-        parts = {
-            part: {key: number(value) if isinstance(value, float) else value for key, value in row.items()}
-            for part, row in self.table.to_dict("index").items()
-        }
+        parts = self.table.to_dict("index")
         if not self.by_class:
             return {"fields": parts}
-        return {f"{prefix}macro_f1": number(f1) for prefix, f1 in self.macro_f1.items()} | {"classes": parts}
+        return {f"{prefix}macro_f1": f1 for prefix, f1 in self.macro_f1.items()} | {"classes": parts}
 
     def blocks(self) -> list[Block]:
-        kind, shown = ("class", ["precision", "recall"]) if self.by_class else ("field", ["pass_rate"])
-        header = [kind, "cases", *shown, *self.table.columns.intersection(["verdict"])]
-        rows: list[list[str | Badge]] = []
-        for part, row in self.table.to_dict("index").items():
-            figures = [" → ".join(percent(row[prefix + name]) for prefix in self.sides) for name in shown]
-            verdict = [Badge(row["verdict"])] if "verdict" in row else []
-            rows.append([str(part), f"{row['n']:,}", *figures, *verdict])
-        table = Table([name.replace("_", " ").capitalize() for name in header], rows)
+        kind = "class" if self.by_class else "field"
+        formats = {kind.capitalize(): "{part}", "Cases": "{n:,}"}
+        for heading, figure in _FIGURES.items():
+            formats[heading] = " → ".join("{" + prefix + figure + ":.0%}" for prefix in self.sides)
+        table = Table.of(self.table.reset_index().to_dict("records"), formats | {"Verdict": "{verdict}"})
         blocks: list[Block] = [Heading(f"{self.dimension}, by {kind}"), table]
         if self.by_class:
             blocks.append(Text(f"Macro F1: {' → '.join(map(percent, self.macro_f1.values()))}."))
-            if len(rows) <= _MOST_PLOTTED:
+            if len(self.table) <= _MOST_PLOTTED:
                 blocks.append(Plots([self._plot(prefix) for prefix in self.sides]))
         return blocks
 

@@ -1,7 +1,7 @@
-"""Finding cases in a comparison, laying each out with its answers and reasons, and slicing by a column."""
+"""Finding cases in a result, laying each out with its answers and reasons, and slicing by a column."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,13 +14,13 @@ from promptlab.cases.loading import input_text
 from promptlab.cases.roles import ROLES
 from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean
-from promptlab.graders.transcript import turns_of, written
-from promptlab.report.page import Badge, Block, Card, Heading, Plots, Table, Text, Turn, percent, span
-from promptlab.report.result import Presentable, drawing
+from promptlab.report.page import Badge, Block, Card, Cards, Heading, Plots, Table, Text, Turn
+from promptlab.report.result import CARDS_IN_BRIEF, Presentable, drawing
+from promptlab.run.record import Run
 from promptlab.stats.outcomes import POINTS
 from promptlab.stats.verdicts import find
 from promptlab.workflows.labels import label_column
-from promptlab.workflows.pair import Pair, summary_row
+from promptlab.workflows.pair import ESTIMATE, Pair, summary_row
 
 MAX_VALUES = 50
 EXPLORATORY = (
@@ -31,8 +31,8 @@ _REASON_COLUMNS = ("reason", "reasoning", "rationale", "explanation", "justifica
 
 
 @dataclass(frozen=True)
-class Side:
-    """One answer as people read it. An exchange has its ``turns`` too."""
+class Answer:
+    """As people read it. An exchange has its ``turns`` too."""
 
     label: str
     text: str
@@ -40,233 +40,112 @@ class Side:
     failed: bool
 
 
-def sides_of(outputs: pd.DataFrame) -> dict[tuple[str, str], list[Side]]:
+def answers_in(outputs: pd.DataFrame) -> dict[tuple[str, str], list[Answer]]:
     """By case and variant, with one for each repeat."""
     found = defaultdict(list)
     repeated = outputs["repeat"].max() > 0
     columns = ["id", "variant", "repeat", "text", "error", "messages", "transcript"]
-    for case, variant, repeat, text, error, messages, transcript in zip(
-        *_lists(outputs.reindex(columns=columns), *columns), strict=True
-    ):
-        label, failed = f"{variant}, repeat {repeat + 1}" if repeated else variant, not isinstance(text, str)
+    for case, variant, repeat, text, error, messages, transcript in _rows(outputs, *columns):
+        label = f"{variant}, repeat {repeat + 1}" if repeated else variant
+        failed = not isinstance(text, str)
         if failed:
             label, text = f"{label} failed", as_text(error)
         turns = []
         if isinstance(transcript, str):
+            from promptlab.graders.transcript import turns_of, written
+
             # A run keeps no messages where they would only repeat the text.
             turns = turns_of(messages) if isinstance(messages, list) else []
             if failed or not turns:
                 turns.append(Turn("Error" if failed else "Assistant", text))
             text = written(turns)
-        found[case, variant].append(Side(label, text, turns, failed))
+        found[case, variant].append(Answer(label, text, turns, failed))
     return found
 
 
-class Browser:
-    """Where people have labelled a case, it goes by their label and not by the judge."""
+class Casebook:
+    """A run's cases, each with the answers of these variants and what the graders said of them."""
 
-    def __init__(self, result: Pair) -> None:
-        self._result = result
-
-    @cached_property
-    def _ordered(self) -> pd.DataFrame:
-        """Cases with no answer or no grade come first, then the worst dimension."""
-        rows, findings = self._result.outcomes, self._result.findings
-        if said := self._result.matched_labels.given:
-            rows = rows.assign(outcome=label_column(rows, said).fillna(rows["outcome"]))
-        safe = rows["dimension"].map({name: finding.safe for name, finding in findings.items()})
-        preference = rows["dimension"].map({name: finding.final.value for name, finding in findings.items()})
-        return rows.iloc[np.lexsort(np.array([preference, safe, ~rows["ungraded"], ~rows["failed"]], float))]
+    def __init__(self, run: Run, variants: Sequence[str]) -> None:
+        self._run, self._variants = run, variants
 
     @cached_property
     def columns(self) -> list[str]:
         """The case columns to filter or slice by."""
-        cases, about = self._result.cases, self._result.about
+        cases, about = self._run.cases, self._run.about
         roles = [column for role, column in about.columns.items() if role in ROLES]
         taken = {*ROLES, *roles, *about.answer_columns}
         return [] if cases is None else [column for column in cases.columns if column not in taken]
 
-    def values(self, column: str) -> "pd.Series[str]":
-        """A case column as text, by case id."""
-        cases = self._result.cases
-        assert cases is not None
-        return pd.Series(
-            [as_text(value).strip() or "(blank)" for value in cases[column]], cases["id"].tolist()
-        )
+    def listed(self, rows: pd.DataFrame, *, full: bool) -> Cards:
+        """Every case among the rows for a report, and otherwise the first few."""
+        ids = rows["id"].unique()
+        shown = rows if full else rows[rows["id"].isin(ids[:CARDS_IN_BRIEF])]
+        return Cards(self.cards(shown), len(ids), searchable=full)
 
-    def slices(self, name: str) -> "Slices":
-        result = self._result
-        if result.cases is None:
-            raise PromptlabError("Slices need the cases. Pass them to analyze(), as cases=.")
-        if (column := find_column(result.cases, name)) is None:
-            raise PromptlabError(
-                f'The cases have no "{name}" column. {did_you_mean(name, result.cases.columns)}'
-            )
-        values = self.values(column)
-        if values.nunique() > MAX_VALUES:
-            raise PromptlabError(
-                f'"{column}" has {values.nunique():,} values. Slice by a column with at most {MAX_VALUES}.'
-            )
-        rows = []
-        for dimension, outcomes in result.by_dimension.items():
-            if dimension in result.measures:
-                continue
-            if result.findings[dimension].by_labels:
-                # A slice has too few labels to correct the judge, so it goes by the labels alone.
-                outcomes = outcomes.dropna(subset="label")
-                points = outcomes["label"].map(POINTS).astype(float)
-                outcomes = outcomes.assign(value=points, worst=points, flipped=False)
-            outcomes = outcomes.drop(columns="label", errors="ignore")
-            metric = replace(result.methods[dimension], family=1, candidates=1)
-            for value, part in outcomes.groupby(outcomes["id"].map(values)):
-                row = summary_row(dimension, part, find(part, metric))
-                rows.append({"value": value} | row | {"confirmed": False, "exploratory": True})
-        return Slices(column, Frame(rows))
-
-    def select(
-        self,
-        dimension: str | None = None,
-        outcome: str = "failures",
-        where: tuple[str, str] | None = None,
-        search: str = "",
-    ) -> pd.DataFrame:
-        """Rows of ``outcomes``, in the order in which to read them."""
-        rows = self._ordered
-        if dimension is not None:
-            rows = rows[rows["dimension"] == dimension]
-        elif outcome == "failures":
-            # One side is slower on half the cases by chance, which is no failure.
-            rows = rows[
-                ~rows["dimension"].isin(
-                    [name for name in self._result.measures if self._result.findings[name].safe]
-                )
-            ]
-        if outcome == "failing":
-            rows = rows[rows["candidate_pass"] < 1]
-        elif outcome == "failures":
-            rows = rows[rows["failed"] | rows["ungraded"] | (rows["outcome"] == "loss")]
-        elif outcome != "all":
-            rows = rows[rows["flipped"] if outcome == "flipped" else rows["outcome"] == outcome]
-        if where:
-            rows = rows[rows["id"].map(self.values(where[0])) == where[1]]
-        if search.strip():
-            wanted = search.strip().casefold()
-            rows = rows[rows["id"].isin([case for case, text in self._searchable.items() if wanted in text])]
-        return rows
-
-    def cards(self, rows: pd.DataFrame, limit: int | None = None) -> list[Card]:
-        """One card for each case among the rows."""
-        wanted = rows["id"].drop_duplicates().iloc[:limit]
-        rows = rows[rows["id"].isin(wanted)]
+    def cards(self, rows: pd.DataFrame) -> list[Card]:
+        """One for each case. A row has an id, a dimension, an outcome, and perhaps people's label."""
         reasons = self._reasons(rows)
-        entries = defaultdict(list)
-        said = self._result.matched_labels.given
-        winners = {"win": self._result.candidate, "loss": self._result.baseline}
-        for case, dimension, outcome in zip(*_lists(rows, "id", "dimension", "outcome"), strict=True):
-            entries[case].append((dimension, outcome))
-            if label := said.get((dimension, case)):
-                reasons[case, dimension].append(
-                    ("people", f"{winners[label]} won." if label in winners else "Tie.")
-                )
-        return [
-            Card(
-                case,
-                [(Badge(outcome), dimension) for dimension, outcome in found],
-                self.given(case),
-                [(side.label, side.text) for side in self._sides(case)],
-                [
-                    (f"{name}, {order}" if order else name, text)
-                    for name, _ in found
-                    for order, text in reasons[case, name]
-                ],
-                [*self.context(case), *self._other_columns(case)],
-                self.transcripts(case),
-            )
-            for case, found in entries.items()
-        ]
+        people = {"win": f"{self._variants[-1]} won.", "loss": f"{self._variants[0]} won.", "tie": "Tie."}
+        tags: dict[str, list[tuple[Badge, str]]] = defaultdict(list)
+        notes: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for case, dimension, outcome, label in _rows(rows, "id", "dimension", "outcome", "label"):
+            tags[case].append((Badge(outcome), dimension))
+            for order, text in reasons[case, dimension]:
+                notes[case].append((f"{dimension}, {order}" if order else dimension, text))
+            if label in people:
+                notes[case].append((f"{dimension}, people", people[label]))
+        return [self._card(case, tags[case], notes[case]) for case in tags]
 
-    def table(self, rows: pd.DataFrame) -> pd.DataFrame:
-        reasons = self._reasons(rows)
-        records = [
-            {"id": case, "dimension": dimension, "outcome": outcome, "flipped": flipped}
-            | {"input": input_text(self._cases.get(case, {}).get("input"))}
-            | {
-                role: "\n\n".join(side.text for side in self._answers[case, variant])
-                for role, variant in zip(("baseline", "candidate"), self._variants, strict=True)
-            }
-            | {
-                "reasons": "\n".join(
-                    f"{order}: {text}" if order else text for order, text in reasons[case, dimension]
-                )
-            }
-            for case, dimension, outcome, flipped in zip(
-                *_lists(rows, "id", "dimension", "outcome", "flipped"), strict=True
-            )
-        ]
-        names = ["id", "dimension", "outcome", "flipped", "input", "baseline", "candidate", "reasons"]
-        table = Frame(records, columns=names)
-        for column in self.columns:
-            table[f"case_{column}" if column in names else column] = [
-                self._cases.get(c, {}).get(column) for c in table["id"]
-            ]
-        return table
+    def _card(self, case: str, tags: list[tuple[Badge, str]], notes: list[tuple[str, str]]) -> Card:
+        row, folded = self._cases[case], self.context(case)
+        lines = [f"{column}: {text}" for column in self.columns if (text := as_text(row.get(column)))]
+        # A case with no input is shown by its columns already.
+        if lines and row.get("input"):
+            folded.append(("Other columns", "\n".join(lines)))
+        sides = [(answer.label, answer.text) for answer in self._side_by_side(case)]
+        return Card(case, tags, self.given(case), sides, notes, folded, self.transcripts(case))
 
     def given(self, case: str) -> list[tuple[str, str]]:
-        row = self._cases.get(case, {})
-        shown = (
-            [("Input", input_text(row.get("input")))]
-            if row.get("input")
-            else [(c, as_text(row.get(c))) for c in self.columns]
-        )
-        return [*shown, *(("Reference", reference) for reference in row.get("references") or [])]
+        row = self._cases[case]
+        references = [("Reference", reference) for reference in row.get("references") or []]
+        if row.get("input"):
+            return [("Input", input_text(row["input"])), *references]
+        return [*((column, as_text(row.get(column))) for column in self.columns), *references]
 
     def context(self, case: str) -> list[tuple[str, str]]:
-        return [("Context", context)] if (context := self._cases.get(case, {}).get("context")) else []
+        return [("Context", context)] if (context := self._cases[case].get("context")) else []
 
     def answer(self, case: str, variant: str) -> str:
         """That side's first answer, whole."""
-        return next(side.text for side in self._answers[case, variant] if not side.failed)
+        return next(answer.text for answer in self._answers[case, variant] if not answer.failed)
 
     def transcripts(self, case: str) -> dict[str, Sequence[Turn]]:
-        return {side.text: side.turns for side in self._sides(case) if side.turns}
+        return {answer.text: answer.turns for answer in self._side_by_side(case) if answer.turns}
 
-    def _sides(self, case: str) -> list[Side]:
-        return [side for variant in self._variants for side in self._answers[case, variant]]
-
-    def _other_columns(self, case: str) -> list[tuple[str, str]]:
-        row = self._cases.get(case, {})
-        lines = [f"{column}: {text}" for column in self.columns if (text := as_text(row.get(column)))]
-        # A case with no input is shown by its columns already.
-        return [("Other columns", "\n".join(lines))] if lines and row.get("input") else []
-
-    @property
-    def _variants(self) -> tuple[str, str]:
-        return self._result.baseline, self._result.candidate
+    def _side_by_side(self, case: str) -> list[Answer]:
+        return [answer for variant in self._variants for answer in self._answers[case, variant]]
 
     @cached_property
     def _cases(self) -> dict[str, dict[Any, Any]]:
-        cases = self._result.cases
-        return {} if cases is None else {row["id"]: row for row in cases.to_dict("records")}
+        rows = [] if self._run.cases is None else self._run.cases.to_dict("records")
+        return defaultdict(dict, {row["id"]: row for row in rows})
 
     @cached_property
-    def _answers(self) -> dict[tuple[str, str], list[Side]]:
-        return defaultdict(list) if self._result.outputs is None else sides_of(self._result.outputs)
-
-    @cached_property
-    def _searchable(self) -> dict[str, str]:
-        found = {}
-        for case in self._ordered["id"].unique():
-            given = [text for _, text in [*self.given(case), *self.context(case), *self._other_columns(case)]]
-            found[case] = "\n".join([case, *given, *(side.text for side in self._sides(case))]).casefold()
-        return found
+    def _answers(self) -> dict[tuple[str, str], list[Answer]]:
+        return defaultdict(list) if self._run.outputs is None else answers_in(self._run.outputs)
 
     def _reasons(self, rows: pd.DataFrame) -> dict[tuple[str, str], list[tuple[str, str]]]:
-        """What the grader said of each case and dimension, in each order."""
-        scores = self._result.scores[self._result.scores["id"].isin(rows["id"].unique())]
-        found: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+        """What the grader said of each row's case and dimension, in each order."""
+        scores = self._run.scores[self._run.scores["id"].isin(rows["id"].unique())]
+        found: dict[tuple[str, str], list[tuple[str, str]]] = {
+            key: [] for key in _rows(rows, "id", "dimension")
+        }
         reasons = [column for column in scores.columns if column_key(column) in _REASON_COLUMNS]
-        columns = _lists(scores, "id", "dimension", "variant", "against", "value", "error", *reasons)
-        for case, dimension, first, second, value, error, *said in zip(*columns, strict=True):
+        columns = ["id", "dimension", "variant", "against", "value", "error", *reasons]
+        for case, dimension, first, second, value, error, *said in _rows(scores, *columns):
+            if (case, dimension) not in found:
+                continue
             reason = " ".join(filter(None, map(as_text, said)))
             if pd.isna(value):
                 entry = ("", as_text(error)) if as_text(error) else (f"{first} first", "No verdict.")
@@ -281,8 +160,120 @@ class Browser:
         return found
 
 
-def _lists(frame: pd.DataFrame, *columns: str) -> Sequence[list[Any]]:
-    return [frame[column].tolist() for column in columns]
+class Browser(Casebook):
+    """The cases of a comparison. Where people have labelled one, it goes by their label."""
+
+    def __init__(self, result: Pair) -> None:
+        super().__init__(replace(result.run, scores=result.scores), (result.baseline, result.candidate))
+        self._result = result
+
+    @cached_property
+    def labelled(self) -> pd.DataFrame:
+        """The judge's outcomes, with every label for the present answers."""
+        rows = self._result.outcomes
+        return rows.assign(label=label_column(rows, self._result.matched_labels.given))
+
+    @cached_property
+    def _ordered(self) -> pd.DataFrame:
+        """Cases with no answer or no grade come first, then the worst dimension."""
+        rows, findings = self.labelled, self._result.findings
+        rows = rows.assign(outcome=rows["outcome"].where(rows["label"].isna(), rows["label"]))
+        safe = rows["dimension"].map({name: finding.safe for name, finding in findings.items()})
+        preference = rows["dimension"].map({name: finding.final.value for name, finding in findings.items()})
+        return rows.iloc[np.lexsort(np.array([preference, safe, ~rows["ungraded"], ~rows["failed"]], float))]
+
+    def select(
+        self,
+        dimension: str | None = None,
+        outcome: str = "failures",
+        where: tuple[str, str] | None = None,
+        search: str = "",
+    ) -> pd.DataFrame:
+        """Rows of ``outcomes``, in the order in which to read them."""
+        rows = self._ordered
+        if dimension is not None:
+            rows = rows[rows["dimension"] == dimension]
+        elif outcome == "failures":
+            # One side is slower on half the cases by chance, which is no failure.
+            harmless = [name for name in self._result.measures if self._result.findings[name].safe]
+            rows = rows[~rows["dimension"].isin(harmless)]
+        if outcome == "failing":
+            rows = rows[rows["candidate_pass"] < 1]
+        elif outcome == "failures":
+            rows = rows[rows["failed"] | rows["ungraded"] | (rows["outcome"] == "loss")]
+        elif outcome != "all":
+            rows = rows[rows["flipped"] if outcome == "flipped" else rows["outcome"] == outcome]
+        if where:
+            rows = rows[rows["id"].map(self.values(where[0])) == where[1]]
+        if wanted := search.strip().casefold():
+            rows = rows[rows["id"].isin([case for case, text in self._searchable.items() if wanted in text])]
+        return rows
+
+    @cached_property
+    def _searchable(self) -> dict[str, str]:
+        found = {}
+        for case in self._ordered["id"].unique():
+            card = self._card(case, [], [])
+            texts = [text for _, text in [*card.given, *card.folded, *card.sides]]
+            found[case] = "\n".join([case, *texts]).casefold()
+        return found
+
+    def table(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The rows with their texts, and the cases' own columns."""
+        table = Frame(rows[["id", "dimension", "outcome", "flipped"]].reset_index(drop=True))
+        ids = table["id"].tolist()
+        table["input"] = [input_text(self._cases[case].get("input")) for case in ids]
+        for role, variant in zip(("baseline", "candidate"), self._variants, strict=True):
+            table[role] = [
+                "\n\n".join(answer.text for answer in self._answers[case, variant]) for case in ids
+            ]
+        table["reasons"] = [
+            "\n".join(f"{order}: {text}" if order else text for order, text in said)
+            for said in self._reasons(rows).values()
+        ]
+        for column in self.columns:
+            name = f"case_{column}" if column in table else column
+            table[name] = [self._cases[case].get(column) for case in ids]
+        return table
+
+    def values(self, column: str) -> "pd.Series[str]":
+        """A case column as text, by case id."""
+        assert self._run.cases is not None
+        cells = _rows(self._run.cases, "id", column)
+        return pd.Series({case: as_text(value).strip() or "(blank)" for case, value in cells})
+
+    def slices(self, name: str) -> "Slices":
+        result = self._result
+        if result.cases is None:
+            raise PromptlabError("Slices need the cases. Pass them to analyze(), as cases=.")
+        if (column := find_column(result.cases, name)) is None:
+            hint = did_you_mean(name, result.cases.columns)
+            raise PromptlabError(f'The cases have no "{name}" column. {hint}')
+        values = self.values(column)
+        if values.nunique() > MAX_VALUES:
+            raise PromptlabError(
+                f'"{column}" has {values.nunique():,} values. Slice by a column with at most {MAX_VALUES}.'
+            )
+        rows = []
+        for dimension in result.qualities:
+            outcomes = result.by_dimension[dimension]
+            if result.findings[dimension].by_labels:
+                # A slice has too few labels to correct the judge, so it goes by the labels alone.
+                outcomes = outcomes.dropna(subset="label")
+                points = outcomes["label"].map(POINTS).astype(float)
+                outcomes = outcomes.assign(value=points, worst=points, flipped=False)
+            outcomes = outcomes.drop(columns="label", errors="ignore")
+            metric = replace(result.methods[dimension], family=1, candidates=1)
+            for value, part in outcomes.groupby(outcomes["id"].map(values)):
+                row = summary_row(dimension, part, find(part, metric))
+                rows.append({"value": value} | row | {"confirmed": False, "exploratory": True})
+        return Slices(column, Frame(rows))
+
+
+def _rows(frame: pd.DataFrame, *columns: str) -> Iterator[tuple[Any, ...]]:
+    """Several times as quick as ``itertuples``. A column that the frame lacks holds None."""
+    lists = [frame[column].tolist() if column in frame else [None] * len(frame) for column in columns]
+    return zip(*lists, strict=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -298,25 +289,9 @@ class Slices(Presentable):
             self.summary["value"].nunique(),
             f"Preference by {self.column} and dimension",
         )
-        return [
-            Heading(f"By {self.column}"),
-            Text(EXPLORATORY, "quiet"),
-            Plots([heat]),
-            self.table(self.summary),
-        ]
+        return [Heading(f"By {self.column}"), Text(EXPLORATORY, "quiet"), Plots([heat]), self.table()]
 
-    def table(self, rows: pd.DataFrame) -> Table:
-        return Table(
-            [self.column, "Verdict", "Dimension", "Preference", "95% interval", "Cases"],
-            [
-                [
-                    r["value"],
-                    Badge(r["verdict"]),
-                    r["dimension"],
-                    percent(r["preference"], 1),
-                    span(r["ci_low"], r["ci_high"]),
-                    f"{r['n']:,}",
-                ]
-                for r in rows.sort_values("preference", kind="stable").to_dict("records")
-            ],
-        )
+    def table(self) -> Table:
+        rows = self.summary.sort_values("preference", kind="stable").to_dict("records")
+        formats = {f"By {self.column}": "{value}", **ESTIMATE, "Dimension": "{dimension}", "Cases": "{n:,}"}
+        return Table.of(rows, formats)

@@ -9,7 +9,7 @@ import pandas as pd
 from promptlab.errors import PromptlabError, check_known, did_you_mean
 from promptlab.files import digest
 from promptlab.graders.base import Answered
-from promptlab.inputs.experiment import BASELINE, Experiment, ExperimentLike, as_experiment, names_experiment
+from promptlab.inputs.experiment import BASELINE, ExperimentLike, as_experiment, names_experiment
 from promptlab.inputs.prompts import Case
 from promptlab.inputs.settings import HOSTED_JUDGE
 from promptlab.models.loop import Monitor
@@ -17,7 +17,7 @@ from promptlab.models.session import Session
 from promptlab.report.page import Block, Card, Cards
 from promptlab.report.result import Presentable
 from promptlab.run.engine import Engine, Task
-from promptlab.run.held_back import choose_part
+from promptlab.run.held_back import Part, choose_part
 from promptlab.run.history import save_attempt
 from promptlab.run.plan import Plan, dry_run
 from promptlab.run.reasons import Reading, add_reasons
@@ -27,10 +27,9 @@ from promptlab.run.setup import Setup
 from promptlab.stats.intervals import detectable_preference
 from promptlab.suggest.changes import PromptDiff
 from promptlab.suggest.dimensions import MOST, ranked_dimensions, tailored, with_grader
-from promptlab.workflows.browsing import sides_of
+from promptlab.workflows.browsing import answers_in
 from promptlab.workflows.comparison import REQUIREMENTS, Comparison, Requirement
 from promptlab.workflows.labelling import read_labels
-from promptlab.workflows.labels import check_labels
 from promptlab.workflows.runs import labelled
 
 
@@ -78,18 +77,14 @@ def choose_graders(experiment: ExperimentLike) -> Dimensions:
 
 def plan(experiment: ExperimentLike, *, confirm: bool = False, refresh: bool = False) -> Plan:
     """The calls, tokens and price of ``compare``, and the smallest effect it can detect. No call is made."""
-    rubric = Rubric(experiment)
+    rubric, engine, part = _prepared(experiment, confirm=confirm)
     setup = rubric.setup
-    part = choose_part(setup, confirm=confirm)
-    engine = _engine(rubric, part.cases)
-    _check_labels(setup.experiment)
     found = dry_run(setup, engine, part.notes, refresh=refresh)
     tests = len(rubric.dimensions) * len(setup.experiment.contenders)
     reach = detectable_preference(len({case.unit for case in part.cases}), tests)
-    suggested = ["They are suggested, and later runs keep them. List `dimensions` to choose your own."]
-    return replace(
-        found, detectable_preference=reach, remarks=[] if setup.experiment.dimensions else suggested
-    )
+    suggested = "They are suggested, and later runs keep them. List `dimensions` to choose your own."
+    remarks = [] if setup.experiment.dimensions else [suggested]
+    return replace(found, detectable_preference=reach, remarks=remarks)
 
 
 def compare(
@@ -110,15 +105,8 @@ def compare(
     cases. ``refresh`` fetches the answers and the verdicts again. ``dask`` is a Client or its address.
     """
     check_known("requirement", require, REQUIREMENTS)
-    rubric = Rubric(experiment)
+    rubric, engine, part = _prepared(experiment, confirm=confirm)
     setup = rubric.setup
-    part = choose_part(setup, confirm=confirm)
-    engine = _engine(rubric, part.cases)
-    named = _check_labels(setup.experiment)
-    if "overall" in named and len(rubric.dimensions) == 1:
-        named.add(rubric.dimensions[0].id)
-    for task in engine.tasks:
-        task.labelled = task.grader.dimension.id in named
     names = tuple(setup.experiment.contenders)
 
     def result() -> Comparison:
@@ -134,7 +122,24 @@ def compare(
         await add_reasons(session, setup.judge, engine, shown)
 
     setup.call(work, setup.models(engine), progress, dask, refresh=refresh)
-    return _saved(labelled(result(), setup.experiment).leader(), setup.experiment)
+    leader = labelled(result(), setup.experiment).leader()
+    saved = leader.to_saved(digest(sorted(leader.matched_labels.sample.items())))
+    # In place, since a copy would work out every verdict again.
+    object.__setattr__(leader, "path", save_attempt(setup.experiment, saved))
+    return leader
+
+
+def _prepared(source: ExperimentLike, *, confirm: bool) -> tuple[Rubric, Engine, Part]:
+    rubric = Rubric(source)
+    experiment, part = rubric.setup.experiment, choose_part(rubric.setup, confirm=confirm)
+    engine = _engine(rubric, part.cases)
+    labels = read_labels(experiment.labels_path, BASELINE, list(experiment.contenders))
+    named = set() if labels is None else set(labels["dimension"])
+    if "overall" in named and len(rubric.dimensions) == 1:
+        named.add(rubric.dimensions[0].id)
+    for task in engine.tasks:
+        task.labelled = task.grader.dimension.id in named
+    return rubric, engine, part
 
 
 def _engine(rubric: Rubric, cases: Sequence[Case]) -> Engine:
@@ -148,20 +153,10 @@ def _engine(rubric: Rubric, cases: Sequence[Case]) -> Engine:
         raise PromptlabError(f"{experiment.name}: {rubric.dimensions.note}")
     tasks = []
     for name in experiment.contenders:
-        graders = [
-            *(rubric.grader(dimension, name) for dimension in rubric.dimensions),
-            Answered(rubric.dimensions),
-        ]
+        graders = [rubric.grader(dimension, name) for dimension in rubric.dimensions]
+        graders.append(Answered(rubric.dimensions))
         tasks += [Task((variants[BASELINE], variants[name]), grader) for grader in graders]
     return Engine(cases, tasks, range(experiment.repeats))
-
-
-def _saved(result: Comparison, experiment: Experiment) -> Comparison:
-    labels = digest(sorted(result.matched_labels.sample.items()))
-    path = save_attempt(experiment, result.to_saved(labels))
-    # In place, since a copy would work out every verdict again.
-    object.__setattr__(result, "path", path)
-    return result
 
 
 @dataclass(frozen=True, repr=False)
@@ -172,9 +167,9 @@ class Sample(Presentable):
     outputs: pd.DataFrame
 
     def blocks(self, *, full: bool) -> list[Block]:
-        found = [side for repeats in sides_of(self.outputs).values() for side in repeats]
-        sides = [(side.label, side.text) for side in found]
-        transcripts = {side.text: side.turns for side in found if side.turns}
+        answers = [answer for repeats in answers_in(self.outputs).values() for answer in repeats]
+        sides = [(answer.label, answer.text) for answer in answers]
+        transcripts = {answer.text: answer.turns for answer in answers if answer.turns}
         given = [("Input", self.case.question)]
         return [Cards([Card(self.case.id, [], given, sides, transcripts=transcripts)])]
 
@@ -191,11 +186,3 @@ def try_case(
     models = [variant.model for variant in variants if variant.model]
     outputs = setup.call(lambda session: Engine([], []).answer(session, chosen, variants), models, progress)
     return Sample(chosen, outputs_frame(outputs))
-
-
-def _check_labels(experiment: Experiment) -> set[str]:
-    """The dimensions that they name."""
-    labels = read_labels(experiment.labels_path)
-    if labels is not None and len(experiment.contenders) == 1:
-        check_labels(labels, (BASELINE, experiment.contender()))
-    return set() if labels is None else set(labels["dimension"])

@@ -4,22 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 
-from promptlab.cases.cells import Frame, as_text
+from promptlab.cases.cells import as_text
 from promptlab.cases.comparisons import ROWS_FORMAT
 from promptlab.errors import check_known
 from promptlab.files import StrPath
-from promptlab.graders.measures import amount_text
 from promptlab.redaction import redact_data
 from promptlab.report.page import (
     Badge,
     Banner,
     Block,
-    Cards,
     Diff,
     Facts,
     Heading,
@@ -28,26 +26,45 @@ from promptlab.report.page import (
     Text,
     count,
     percent,
-    span,
-)  # fmt: skip
-from promptlab.report.plain import JUnitCase, csv_text, junit_text
-from promptlab.report.result import CARDS_IN_BRIEF, drawing, written
+)
+from promptlab.report.plain import JUNIT_KINDS, JUnitCase, csv_text, junit_text
+from promptlab.report.result import drawing, without_nan, written
 from promptlab.run.record import judgments_from
-from promptlab.run.store import Saved
 from promptlab.stats.decision import RANKING
+from promptlab.stats.intervals import ALPHA
+from promptlab.stats.ratio import mean_interval
 from promptlab.stats.verdicts import ADVISED_CASES, Estimate
-from promptlab.suggest.diff import word_diff
 from promptlab.workflows.audit import Audit
 from promptlab.workflows.browsing import EXPLORATORY, Browser, Slices
-from promptlab.workflows.pair import Pair, answer_hash
-from promptlab.workflows.sides import Side, draw_tradeoff, per_case
+from promptlab.workflows.pair import ESTIMATE, Pair, answer_hash
+from promptlab.workflows.sides import Side, per_case, usage
 from promptlab.workflows.themes import next_step, saved_themes, theme_blocks
+
+if TYPE_CHECKING:
+    from promptlab.run.store import Saved
 
 Requirement = Literal["better", "no-worse"]
 REQUIREMENTS = get_args(Requirement)
 
 _SETTINGS = ("candidate", "baseline", "candidates", "n_resamples", "seed", "require")
 _AUTOMATIC_SLICES = 12
+_PREFERENCES = {
+    "Dimension": "{dimension}",
+    "Verdict": "{verdict}",
+    "Safe": "{safe}",
+    **ESTIMATE,
+    "Margin": "±{points:g}",
+    "Win / tie / loss": "{wins:,} / {ties:,} / {losses:,}",
+    "Missing": "{n_missing:,}",
+    "Pass rate": "{baseline_pass_rate:.0%} → {candidate_pass_rate:.0%}",
+}
+_MEASURES = {
+    "Measure": "{dimension}",
+    "Verdict": "{verdict}",
+    "Safe": "{safe}",
+    "Per case": "{old} → {new}",
+    "Ratio (95% interval)": "{ratio:.2f} ({ci_low:.2f}–{ci_high:.2f})",
+}
 _HOW_TO_READ = (
     "Preference is the candidate's share of wins, with a tie as half a win, so 50% is no difference. A "
     "dimension is better or worse when its whole interval is on one side of 50%, and safe when a loss beyond "
@@ -63,11 +80,13 @@ class Comparison(Pair):
     """What the run was asked to show, and so what its JUnit file tests."""
 
     @classmethod
-    def opened(cls, saved: Saved, **more: Any) -> "Comparison":
+    def opened(cls, saved: "Saved", **more: Any) -> "Comparison":
         settings: dict[str, Any] = saved.settings | {"candidates": tuple(saved.settings["candidates"])}
         return cls(saved.run, labels=saved.labels, recorded=saved.result, **settings, **more)
 
-    def to_saved(self, content: str) -> Saved:
+    def to_saved(self, content: str) -> "Saved":
+        from promptlab.run.store import Saved
+
         settings = {name: getattr(self, name) for name in _SETTINGS}
         return Saved("comparison", self.run, self.to_dict(), settings, self.labels, content=content)
 
@@ -89,25 +108,18 @@ class Comparison(Pair):
         """The candidate that is most fit to ship. For "no-worse", that is the cheapest that is safe."""
 
         def standing(result: Comparison) -> tuple[bool, bool, float, int, float]:
-            safe = all(finding.safe for finding in result.findings.values())
-            cost = result.sides[result.candidate].cost if safe and self.require == "no-worse" else inf
-            preference = result.summary["preference"].mean()
+            by_cost = result.safe and self.require == "no-worse"
+            cost = result.sides[result.candidate].cost_per_case if by_cost else inf
             return (
                 any(metric.dropped for metric in result.methods.values()),
-                not safe,
+                not result.safe,
                 np.nan_to_num(cost, nan=inf),
                 RANKING.index(result.decision),
-                -np.nan_to_num(preference),
+                -np.nan_to_num(result.summary["preference"].mean()),
             )
 
         candidates = list(self.by_candidate.values())
         return min(candidates, key=standing) if len(candidates) > 1 else self
-
-    def with_labels(self, labels: Frame | None) -> "Comparison":
-        """The same run under other labels. If they say something new, it is decided again."""
-        changed = replace(self, labels=labels)
-        same = changed.matched_labels.sample == self.matched_labels.sample
-        return changed if same else replace(changed, recorded={})
 
     @cached_property
     def judgments(self) -> pd.DataFrame:
@@ -159,28 +171,27 @@ class Comparison(Pair):
 
     def to_junit(self, path: StrPath | None = None) -> str:
         """A test that fails exactly when the command does, and one for each dimension."""
-        kind = {0: None, 1: "error", 2: "failure"}[self.exit_code()]
-        cases: list[JUnitCase] = [(self.require, kind, f"{self.decision}: {self.reason}")]
+        cases: list[JUnitCase] = [
+            (self.require, JUNIT_KINDS[self.exit_code()], f"{self.decision}: {self.reason}")
+        ]
         for name, finding in self.findings.items():
-            doubt = finding.final.doubt or finding.worst.doubt
-            cases.append(
-                (f"{name} is safe", "failure" if doubt else None, f"{finding.final.verdict}. {doubt}".strip())
-            )
+            message = f"{finding.final.verdict}. {finding.final.doubt or finding.worst.doubt}".strip()
+            cases.append((f"{name} is safe", None if finding.safe else "failure", message))
         return written(junit_text("promptlab compare", cases), path)
 
     def to_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
         about = self.about
-        result = {
+        result: dict[str, Any] = {
             "decision": self.decision,
             "candidate": self.candidate,
             "baseline": self.baseline,
-            **self.verdicts(),
         }
+        result |= self.verdicts()
         if len(self.candidates) > 1:
             result["candidates"] = {name: each.verdicts() for name, each in self.by_candidate.items()}
         if about.spend:
-            result["sides"] = {name: Side.of(self.run, name).to_dict() for name in about.sources}
+            result["sides"] = {name: without_nan(vars(Side.of(self.run, name))) for name in about.sources}
             result |= {"spend": about.spend, "part": about.part, "held_back_uses": about.held_back_uses}
         return result | {"notes": [*about.notes, *self.matched_labels.notes, *self.audit.warnings]}
 
@@ -188,19 +199,16 @@ class Comparison(Pair):
         """The judgments as JSON Lines, which ``analyze`` reads back to the same verdicts."""
         rows = self.judgments.assign(unconfirmed=self.about.unconfirmed, format=ROWS_FORMAT)
         if self.outputs is not None:
-            hashes = {
-                (variant, case): answer_hash(text)
-                for variant in [self.baseline, *self.by_candidate]
-                for case, text in self.run.answers(variant, whole=True).items()
-            }
+            hashes = {}
+            for variant in [self.baseline, *self.by_candidate]:
+                for case, text in self.run.answers(variant, whole=True).items():
+                    hashes[variant, case] = answer_hash(text)
             for side in "ab":
-                rows[f"{side}_hash"] = [
-                    hashes.get(key) for key in zip(rows[f"model_{side}"], rows["id"], strict=True)
-                ]
+                keys = zip(rows[f"model_{side}"], rows["id"], strict=True)
+                rows[f"{side}_hash"] = [hashes.get(key) for key in keys]
         rows = pd.DataFrame(redact_data(rows.to_dict("list")))
-        return written(
-            rows.to_json(orient="records", lines=True, force_ascii=False, double_precision=15), path
-        )
+        text = rows.to_json(orient="records", lines=True, force_ascii=False, double_precision=15)
+        return written(text, path)
 
     def to_csv(self, path: StrPath | None = None) -> str:
         """Every case and dimension with its outcome, answers and reasons, for a spreadsheet."""
@@ -208,38 +216,19 @@ class Comparison(Pair):
 
     def blocks(self, *, full: bool) -> list[Block]:
         """The decision first, then the evidence, then the method."""
-        top = [*self.headline(), *self.statistics(), *theme_blocks(saved_themes(self)), *self.remarks()]
+        blocks = [self.banner(), *per_case(self.sides), *self.statistics()]
+        blocks += [*theme_blocks(saved_themes(self)), *self.remarks()]
         if not full:
-            return [
-                *top,
-                *_failures(self, full=False),
-                *_still_failing(self, full=False),
-                *self.spent(),
-                *next_step(self),
-            ]
+            return [*blocks, *_failures(self, full=False), *self.spent(), *next_step(self)]
+        blocks += [*next_step(self), *_change(self), *_failures(self, full=True), *_hidden_regressions(self)]
         judge = [Heading("Can the judge be trusted?"), *self.audit.biases(), *self.audit.agreement(full=True)]
-        return [
-            *top,
-            *next_step(self),
-            *_change(self),
-            *_failures(self, full=True),
-            *_still_failing(self, full=True),
-            *_hidden_regressions(self),
-            *judge,
-            *_method(self),
-        ]
-
-    def headline(self) -> list[Block]:
-        """The decision, and what each side costs."""
-        return [self.banner(), *per_case(list(self.sides.values()))]
+        return [*blocks, *judge, *_method(self)]
 
     def banner(self) -> Banner:
-        if len(self.candidates) > 1:
-            return Banner(
-                Badge(self.decision),
-                f'"{self.candidate}", of {len(self.candidates)} candidates. {self.reason}',
-            )
-        return Banner(Badge(self.decision), self.reason)
+        which = (
+            f'"{self.candidate}", of {len(self.candidates)} candidates. ' if len(self.candidates) > 1 else ""
+        )
+        return Banner(Badge(self.decision), which + self.reason)
 
     def statistics(self) -> list[Block]:
         """The tables and the plots."""
@@ -257,130 +246,99 @@ class Comparison(Pair):
                 f"With {count(min(sizes), 'case')}, only a large difference can show. Add more cases, to at "
                 f"least {ADVISED_CASES}."
             )
+        blocks: list[Block] = [Facts(notes)] if notes else []
+        blocks += [*(Text(text, "warning") for text in warnings), *self.audit.brief()]
         cases, units = self.outcomes["id"].nunique(), self.outcomes["unit"].nunique()
-        related = [f"Identical and related cases count once, so these {cases:,} count as {units:,}."]
-        return [
-            *([Facts(notes)] if notes else []),
-            *(Text(text, "warning") for text in warnings),
-            *self.audit.brief(),
-            *(
-                Text(note, "quiet")
-                for note in [*(related if units < cases else []), *self.matched_labels.notes]
-            ),
-        ]
+        if units < cases:
+            related = f"Identical and related cases count once, so these {cases:,} count as {units:,}."
+            blocks.append(Text(related, "quiet"))
+        return [*blocks, *(Text(note, "quiet") for note in self.matched_labels.notes)]
 
 
 def _preferences(result: Comparison) -> list[Block]:
-    summary = result.summary[~result.summary["dimension"].isin(result.measures)]
-    if summary.empty:
+    """Where labels correct a dimension, it has a line as judged and a line as corrected."""
+    lines = []
+    for name in result.qualities:
+        row, final = result.row(name), result.findings[name].final
+        row |= {"points": 100 * row["margin"], "n_missing": row["n_missing"] or ""}
+        if result.findings[name].by_labels:
+            lines.append(row | {"dimension": f"{name} (judge)", "safe": ""})
+            row = {key: row[key] for key in ("safe", "margin", "points")}
+            row |= {"dimension": f"{name} (corrected)", "verdict": final.verdict}
+            row |= {"preference": final.value, "ci_low": final.low, "ci_high": final.high}
+        lines.append(row)
+    if not lines:
         return []
-    lines = pd.DataFrame(
-        [
-            (label, e.value, e.low, e.high, result.methods[name].margin, e.verdict)
-            for name, label, e in _lines(result)
-        ],
-        columns=["name", "preference", "ci_low", "ci_high", "margin", "verdict"],
+    summary = result.summary[result.summary["dimension"].isin(result.qualities)]
+    intervals = drawing(
+        lambda plots, ax: plots.intervals(
+            pd.DataFrame(lines), "dimension", "Preference for the candidate", ax
+        ),
+        len(lines),
+        "Preference with its 95% interval",
     )
-    plots = [
-        drawing(lambda plots, ax: plots.intervals(lines, ax), len(lines), "Preference with its 95% interval"),
-        drawing(lambda plots, ax: plots.outcome_bars(summary, ax), len(summary), "Wins, ties and losses"),
-    ]
-    return [_table(result), Plots(plots), Text(_HOW_TO_READ, "quiet")]
+    bars = drawing(lambda plots, ax: plots.outcome_bars(summary, ax), len(summary), "Wins, ties and losses")
+    return [Table.of(lines, _PREFERENCES), Plots([intervals, bars]), Text(_HOW_TO_READ, "quiet")]
 
 
 def _measures(result: Comparison) -> list[Block]:
-    rows: list[list[str | Badge]] = []
-    for row in result.summary[result.summary["dimension"].isin(result.measures)].to_dict("records"):
-        old, new = (
-            amount_text(result.measures[row["dimension"]], row[f"{side}_value"])
-            for side in ("baseline", "candidate")
-        )
-        ratio = f"{row['ratio']:.2f} ({row['ci_low']:.2f}–{row['ci_high']:.2f})" if row["n"] else "–"
-        rows.append(
-            [row["dimension"], Badge(row["verdict"]), "yes" if row["safe"] else "no", f"{old} → {new}", ratio]
-        )
-    return [Table(["Measure", "Verdict", "Safe", "Per case", "Ratio (95% interval)"], rows)] if rows else []
-
-
-def _tradeoff(result: Comparison) -> list[Block]:
-    """Quality against cost, where the sides run on different models."""
-    points = [(result.sides[result.baseline], Estimate(0.5, 0.5, 0.5), True)]
-    for name, each in result.by_candidate.items():
-        if each.weakest:
-            points.append((each.sides[name], each.weakest, all(f.safe for f in each.findings.values())))
-    sides = [side for side, _, _ in points]
-    if len({side.model for side in sides}) < 2 or not sum(side.cost for side in sides) > 0:
+    if not result.measures:
         return []
-    return [Plots([drawing(lambda plots, ax: draw_tradeoff(plots, ax, points), 6, "Quality against cost")])]
+    from promptlab.graders.measures import amount_text
 
-
-def _lines(result: Comparison) -> Iterator[tuple[str, str, Estimate]]:
-    """Each line of the table: its dimension, its label and its estimate."""
-    for name, finding in result.findings.items():
-        if name in result.measures:
-            continue
-        if finding.by_labels:
-            yield name, f"{name} (judge)", finding.raw
-        yield name, f"{name} (corrected)" if finding.by_labels else name, finding.final
-
-
-def _table(result: Comparison) -> Table:
-    summary = {row["dimension"]: row for row in result.summary.to_dict("records")}
-    rows: list[dict[str, str | Badge]] = []
-    for name, label, estimate in _lines(result):
-        row, finding = summary[name], result.findings[name]
-        cells: dict[str, str | Badge] = {"Dimension": label, "Verdict": Badge(estimate.verdict)}
-        cells["Safe"] = (
-            "" if finding.by_labels and estimate is finding.raw else "yes" if finding.safe else "no"
-        )
-        cells["Preference"] = percent(estimate.value, 1)
-        cells["95% interval"] = span(estimate.low, estimate.high)
-        cells["Margin"] = f"±{100 * row['margin']:g}"
-        cells["Win / tie / loss"] = f"{row['wins']:,} / {row['ties']:,} / {row['losses']:,}"
-        cells["Missing"] = f"{row['n_missing']:,}" if row["n_missing"] else ""
-        rates = f"{percent(row['baseline_pass_rate'])} → {percent(row['candidate_pass_rate'])}"
-        cells["Pass rate"] = "" if rates == "– → –" else rates
-        if finding.by_labels and estimate is finding.final:
-            cells |= dict.fromkeys(["Win / tie / loss", "Missing", "Pass rate"], "")
-        rows.append(cells)
-    header = [name for name in rows[0] if any(cells[name] for cells in rows)]
-    return Table(header, [[cells[name] or "–" for name in header] for cells in rows])
+    lines = []
+    for name, measure in result.measures.items():
+        row = result.row(name)
+        row["old"] = amount_text(measure, row["baseline_value"])
+        row["new"] = amount_text(measure, row["candidate_value"])
+        lines.append(row if row["n"] else row | {"ci_low": "", "ci_high": ""})
+    return [Table.of(lines, _MEASURES)]
 
 
 def _all_candidates(result: Comparison) -> list[Block]:
     if len(result.candidates) < 2:
         return []
-    field = result.by_candidate
     rows: list[list[str | Badge]] = []
-    for number, (name, each) in enumerate(field.items(), 1):
+    for number, (name, each) in enumerate(result.by_candidate.items(), 1):
         cells = [
-            f"{f.final.value:.2f} times" if dimension in each.measures else percent(f.final.value)
-            for dimension, f in each.findings.items()
+            f"{finding.final.value:.2f} times" if dimension in each.measures else percent(finding.final.value)
+            for dimension, finding in each.findings.items()
         ]
-        safe = "yes" if all(finding.safe for finding in each.findings.values()) else "no"
-        rows.append(
-            [
-                f"{number}. {name}",
-                Badge(each.decision),
-                safe,
-                amount_text("cost", each.sides[name].cost),
-                *cells,
-            ]
-        )
-    blocks: list[Block] = [
-        Heading("All candidates"),
-        Table(["Candidate", "Decision", "Safe", "Cost per case", *result.findings], rows),
-    ]
-    every = pd.concat(
-        [each.summary.assign(candidate=name) for name, each in field.items()], ignore_index=True
-    )
-    every = every[~every["dimension"].isin(result.measures)]
-    heat = drawing(
-        lambda plots, ax: plots.heat_map(every, "candidate", ax),
-        len(field),
-        "Preference by candidate and dimension",
-    )
-    return [*blocks, Plots([heat])] if len(every) else blocks
+        cost = each.sides[name].price
+        rows.append([f"{number}. {name}", Badge(each.decision), "yes" if each.safe else "no", cost, *cells])
+    table = Table(["Candidate", "Decision", "Safe", "Cost per case", *result.findings], rows)
+    every = pd.concat([each.summary.assign(candidate=name) for name, each in result.by_candidate.items()])
+    every = every[~every["dimension"].isin(result.measures)].reset_index()
+    description = "Preference by candidate and dimension"
+    heat = drawing(lambda plots, ax: plots.heat_map(every, "candidate", ax), len(rows), description)
+    return [Heading("All candidates"), table, *([Plots([heat])] if len(every) else [])]
+
+
+def _tradeoff(result: Comparison) -> list[Block]:
+    """Each side's weakest quality against its cost, where the sides run on different models."""
+    weakest = {result.baseline: Estimate(0.5, 0.5, 0.5)}
+    for name, each in result.by_candidate.items():
+        if found := [each.findings[d].final for d in each.qualities if each.findings[d].tally.counts.n]:
+            weakest[name] = min(found, key=lambda estimate: estimate.value)
+    sides = {name: Side.of(result.run, name) for name in weakest}
+    total = sum(side.cost_per_case for side in sides.values())
+    if len({side.model for side in sides.values()}) < 2 or not total > 0:
+        return []
+
+    def point(name: str) -> dict[str, Any]:
+        costs = 1000 * usage(result.run, name)["cost"].to_numpy()
+        interval = mean_interval(costs, ALPHA) if costs.any() else (0, 0)
+        safe = name == result.baseline or result[name].safe
+        return {
+            "name": name,
+            "cost": costs.mean(),
+            "cost_interval": interval,
+            "safe": safe,
+            **vars(weakest[name]),
+        }
+
+    chart = drawing(lambda plots, ax: plots.tradeoff(list(map(point, sides)), ax), 6, "Quality against cost")
+    return [Plots([chart])]
 
 
 def _notes_on(result: Comparison, name: str) -> Iterator[str]:
@@ -395,50 +353,36 @@ def _notes_on(result: Comparison, name: str) -> Iterator[str]:
     if why := finding.metric.stop_reason:
         used = count(finding.tally.counts.n, "case")
         yield f"Stopped after {used}: {why}. The interval allows for stopping early."
-    alone = name not in result.side_by_side and name not in result.measures
-    if alone and finding.tally.cases.losses and not finding.metric.required:
-        yield f"The candidate newly fails {count(finding.tally.cases.losses, 'case')}."
 
 
 def _change(result: Comparison) -> list[Block]:
-    old, new = (result.about.prompts.get(side) for side in (result.baseline, result.candidate))
-    intent = [Text(f"Intent: {result.about.intent}")] if result.about.intent else []
-    diff: list[Block] = (
-        [Diff(word_diff(old, new))] if old is not None and new is not None and old != new else []
-    )
-    models = [as_text(result.about.models.get(side)) for side in (result.baseline, result.candidate)]
-    if all(models) and len(set(models)) > 1:
-        diff.append(Diff(word_diff(*models)))
-    return [Heading("The change"), *intent, *diff] if intent or diff else []
+    from promptlab.suggest.diff import word_diff
+
+    about, sides = result.about, (result.baseline, result.candidate)
+    blocks: list[Block] = [Text(f"Intent: {about.intent}")] if about.intent else []
+    for texts in (about.prompts, about.models):
+        old, new = (texts.get(side) for side in sides)
+        if old is not None and new is not None and old != new:
+            blocks.append(Diff(word_diff(as_text(old), as_text(new))))
+    return [Heading("The change"), *blocks] if blocks else []
 
 
 def _failures(result: Comparison, *, full: bool) -> list[Block]:
-    rows = result.browser.select()
-    if rows.empty:
-        return [Text("The candidate lost no case.", "quiet")]
-    total = rows["id"].nunique()
-    blocks: list[Block] = [Heading(f"Where the candidate did worse: {count(total, 'case')}")]
-    if unseen := rows["id"][rows["ungraded"] | rows["failed"]].nunique():
-        blocks.append(Text(f"First come the {unseen:,} that lack an answer or a grade.", "quiet"))
-    losses = rows[rows["outcome"] == "loss"].groupby("dimension")["id"].agg(", ".join)
-    rules = [dimension["id"] for dimension in result.about.dimensions if dimension.get("rule")]
-    if listed := [(f"Newly fail {name}", losses[name]) for name in rules if name in losses]:
-        blocks.append(Facts(listed))
-    return [
-        *blocks,
-        Cards(result.browser.cards(rows, None if full else CARDS_IN_BRIEF), total, searchable=full),
-    ]
-
-
-def _still_failing(result: Comparison, *, full: bool) -> list[Block]:
-    rows = result.browser.select(outcome="failing")
-    rows = rows[rows["outcome"] != "loss"]
-    if rows.empty:
-        return []
-    told = f"Both sides fail a dimension on {count(rows['id'].nunique(), 'case')}"
+    """The cases that the candidate lost, then those that both sides fail."""
+    lost, failing = result.browser.select(), result.browser.select(outcome="failing")
+    blocks: list[Block] = [Text("The candidate lost no case.", "quiet")]
+    if len(lost):
+        blocks = [Heading(f"Where the candidate did worse: {count(lost['id'].nunique(), 'case')}")]
+        if unseen := lost["id"][lost["ungraded"] | lost["failed"]].nunique():
+            blocks.append(Text(f"First come the {unseen:,} that lack an answer or a grade.", "quiet"))
+        blocks.append(result.browser.listed(lost, full=full))
+    failing = failing[failing["outcome"] != "loss"]
+    if failing.empty:
+        return blocks
+    told = f"Both sides fail a dimension on {count(failing['id'].nunique(), 'case')}"
     if not full:
-        return [Text(f"{told}. The report lists them, as does `still_failing`.", "quiet")]
-    return [Heading(told), Cards(result.browser.cards(rows), searchable=True)]
+        return [*blocks, Text(f"{told}. The report lists them, as does `still_failing`.", "quiet")]
+    return [*blocks, Heading(told), result.browser.listed(failing, full=True)]
 
 
 def _hidden_regressions(result: Comparison) -> list[Block]:
@@ -446,10 +390,9 @@ def _hidden_regressions(result: Comparison) -> list[Block]:
     tables: list[Block] = []
     for column in result.browser.columns:
         if 1 < result.browser.values(column).nunique() <= _AUTOMATIC_SLICES:
-            slices = result.slices(column)
-            rows = slices.summary
+            rows = result.slices(column).summary
             if len(hidden := rows[(rows["verdict"] == "WORSE") & ~rows["dimension"].isin(worse)]):
-                tables.append(slices.table(hidden))
+                tables.append(Slices(column, hidden).table())
     return [Heading("Slices that look worse"), Text(EXPLORATORY, "quiet"), *tables] if tables else []
 
 
@@ -465,12 +408,7 @@ def _method(result: Comparison) -> list[Block]:
     rows = []
     for dimension in result.about.dimensions:
         conditions = [f"{key}: {value}" for key, value in dimension.get("rule", {}).items()]
-        rows.append(
-            [
-                dimension["id"],
-                dimension.get("grader", ""),
-                " ".join([dimension.get("description", ""), *conditions]),
-            ]
-        )
+        criterion = " ".join([dimension.get("description", ""), *conditions])
+        rows.append([dimension["id"], dimension.get("grader", ""), criterion])
     dimensions = [Table(["Dimension", "Grader", "Criterion"], rows)] if rows else []
     return [Heading("Method"), Text(text), *dimensions, Facts(result.facts())]

@@ -43,9 +43,8 @@ class _Gate:
         prompt = experiment.judge_prompt.prompt(experiment.folder) if experiment.judge_prompt else None
         if experiment.judge_prompt and prompt is None:
             raise PromptlabError(f"{experiment.name}: judge_prompt takes {{file: ...}} or {{text: ...}}.")
-        self.similarity, self.prompt_hash = setup.judge.similarity(
-            prompt, experiment.thresholds.acceptable_variance
-        )
+        threshold = experiment.thresholds.acceptable_variance
+        self.similarity, self.prompt_hash = setup.judge.similarity(prompt, threshold)
 
         dimensions = [with_grader(dimension, setup.frame.columns) for dimension in experiment.dimensions]
         # A floor is never left out: if this judge cannot check it, the gate stops and says so.
@@ -57,11 +56,8 @@ class _Gate:
         self.notes = []
         if others := [dimension.id for dimension in dimensions if dimension not in self.dimensions]:
             self.notes.append(f"Not applied, since they need two sides to compare: {', '.join(others)}.")
-        graders = [
-            self.similarity,
-            *(rubric.grader(dimension, self.variant.name) for dimension in self.dimensions),
-        ]
-        tasks = [Task([self.variant], grader) for grader in graders]
+        graders = [rubric.grader(dimension, self.variant.name) for dimension in self.dimensions]
+        tasks = [Task([self.variant], grader) for grader in [self.similarity, *graders]]
         self.engine = Engine(setup.cases, tasks, range(experiment.repeats))
 
     def result(self, baseline: RegressionRun | None) -> RegressionRun:
@@ -69,13 +65,9 @@ class _Gate:
         if resumed := sum(output.cached for output in self.engine.outputs.values()):
             run.about.notes.append(f"{resumed:,} answers come from a run that was interrupted.")
         # A baseline is kept in git, so it holds no more of the cases than it needs.
-        cases = Frame(
-            [(c.id, c.question, c.references) for c in self.setup.cases],
-            columns=["id", "input", "references"],
-        )
-        return RegressionRun(
-            replace(run, cases=cases), self.setup.experiment.thresholds, self.prompt_hash, baseline
-        )
+        rows = [(case.id, case.question, case.references) for case in self.setup.cases]
+        run = replace(run, cases=Frame(rows, columns=["id", "input", "references"]))
+        return RegressionRun(run, self.setup.experiment.thresholds, self.prompt_hash, baseline)
 
     async def ask_again(self, session: Session, result: RegressionRun) -> RegressionRun:
         """Give each question that fell fresh chances, until it recovers or luck is ruled out."""
@@ -86,9 +78,8 @@ class _Gate:
             down = set(result.still_down)
             if not down:
                 break
-            engine = Engine(
-                [c for c in self.setup.cases if c.id in down], [Task([again], self.similarity)], [repeat]
-            )
+            cases = [case for case in self.setup.cases if case.id in down]
+            engine = Engine(cases, [Task([again], self.similarity)], [repeat])
             await engine.run(session)
             outputs = Frame(pd.concat([result.outputs, engine.answers()], ignore_index=True))
             scores = Frame(pd.concat([result.run.scores, engine.scores()], ignore_index=True))
@@ -146,14 +137,14 @@ def gate(
 
     result = setup.call(evaluate, setup.models(work.engine), progress, dask)
     result.about.spend.update(vars(setup.spend))
-    result = replace(result, path=run_path(experiment, result.about))
-    store.write(result.to_saved(), run_path(experiment, result.about))
+    saved = result.to_saved()
+    path = store.write(saved, run_path(experiment, result.about))
     # Only now are the answers safe without the cache.
     with closing(Cache(state_folder(experiment.folder))) as cache:
         cache.finish(resume_key)
     if save is not None:
-        store.write(result.to_saved(), save)
-    return result
+        store.write(saved, save)
+    return replace(result, path=path)
 
 
 def accept(experiment: ExperimentLike, run: GateRun, note: str = "") -> RegressionRun:

@@ -1,10 +1,11 @@
 """People's labels: tying imported ones to their answers, and collecting new ones blind."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import pandas as pd
 from pydantic import BaseModel, ValidationError
@@ -27,8 +28,6 @@ from promptlab.workflows.labels import (
     preferred,
 )
 
-T = TypeVar("T")
-
 _WINNERS = ("baseline", "candidate", "tie")
 
 
@@ -41,45 +40,46 @@ class _Meeting(BaseModel):
     cases: list[str]
 
 
-def read_labels(path: Path) -> Frame | None:
+def read_labels(path: Path, baseline: str, candidates: Sequence[str]) -> Frame | None:
     """The file's labels, if it exists. Call it before paying, so that a damaged file stops the run."""
     if not path.exists():
         return None
     _read_lock(path)
-    return load_labels(path)
+    labels = load_labels(path)
+    if len(candidates) == 1:
+        check_labels(labels, (baseline, candidates[0]))
+    return labels
 
 
-def with_labels(result: Comparison, path: StrPath, saved_runs: Sequence[Path] = ()) -> Comparison:
-    """The result with the file's labels. ``saved_runs`` are the experiment's comparisons, oldest first.
+def with_labels(result: Comparison, path: Path, saved_runs: Sequence[Path] = ()) -> Comparison:
+    """The result with the file's labels. If they say something new, it is decided again.
 
-    An imported label belongs to the answers that it first met. That is recorded beside the file, in
-    NAME.lock, which can go into git; the file itself is never written.
+    An imported label belongs to the answers that it first met, perhaps in one of ``saved_runs``. That is
+    recorded beside the file, in NAME.lock, which can go into git; the file itself is never written.
     """
-    path = Path(path)
-    labels = read_labels(path)
-    if labels is None:
-        return result.with_labels(None)
-    several = len(result.candidates) > 1
-    if not several:
-        check_labels(labels, (result.baseline, result.candidate))
-    imported = [label for label in labels.to_dict("records") if is_imported(label)]
-    if not imported:
-        return result.with_labels(labels)
-    meetings = _read_lock(path)
-    # With several candidates, nothing says which one a new label is for.
-    if not several and (new := list(_first_meetings(imported, meetings, result, saved_runs))):
-        meetings += new
-        try:
-            write_atomically(_lock_path(path), "".join(f"{m.model_dump_json()}\n" for m in meetings))
-        except PromptlabError as error:
-            # A paid run must still be saved, and then holds the same record.
-            result.about.notes.append(str(error))
+    labels = read_labels(path, result.baseline, result.candidates or [result.candidate])
+    if labels is not None and (imported := _imported(labels)):
+        meetings, several = _read_lock(path), len(result.candidates) > 1
+        # With several candidates, nothing says which one a new label is for.
+        if not several and (new := _first_meetings(imported, meetings, result, saved_runs)):
+            meetings += new
+            try:
+                write_atomically(_lock_path(path), _joined(m.model_dump_json() for m in meetings))
+            except PromptlabError as error:
+                # A paid run must still be saved, and then holds the same record.
+                result.about.notes.append(str(error))
+        _mark(labels, meetings, set(_case_ids(result)))
+        if several:
+            # A winner may be the name of a side that the other candidates' comparisons do not have.
+            labels.loc[~labels["winner"].str.casefold().isin(_WINNERS), "first_met"] = None
+    changed = replace(result, labels=labels)
+    same = changed.matched_labels.sample == result.matched_labels.sample
+    return changed if same else replace(changed, recorded={})
 
-    _mark(labels, meetings, set(_case_ids(result)))
-    if several:
-        # A winner may be the name of a side that the other candidates' comparisons do not have.
-        labels.loc[~labels["winner"].str.casefold().isin(_WINNERS), "first_met"] = None
-    return result.with_labels(labels)
+
+def _imported(labels: Frame | None) -> dict[str, Label]:
+    rows = [] if labels is None else labels.to_dict("records")
+    return {_identity(label): label for label in rows if is_imported(label)}
 
 
 def _mark(labels: Frame, meetings: list[_Meeting], cases: set[str]) -> None:
@@ -97,25 +97,19 @@ def _mark(labels: Frame, meetings: list[_Meeting], cases: set[str]) -> None:
 
 
 def _first_meetings(
-    labels: Sequence[Label], known: list[_Meeting], result: Comparison, saved_runs: Sequence[Path]
-) -> Iterator[_Meeting]:
+    imported: dict[str, Label], known: list[_Meeting], result: Comparison, saved_runs: Sequence[Path]
+) -> list[_Meeting]:
     """The earliest saved run that held each new label; failing that, the newest answers."""
-    waiting = {_identity(label): label for label in labels if label["id"] in result.answer_hashes}
-    for meeting in known:
-        waiting = {name: label for name, label in waiting.items() if name not in meeting.labels}
-    newest = result
+    waiting = {name for name, label in imported.items() if label["id"] in result.answer_hashes}
+    waiting.difference_update(*(meeting.labels for meeting in known))
+    meetings, newest = [], result
     for run in _comparisons(saved_runs if waiting else ()):
-        held = [] if run.labels is None else run.labels.to_dict("records")
-        meeting = _meet([label for label in held if is_imported(label) and _identity(label) in waiting], run)
-        if meeting.labels:
-            yield meeting
-            waiting = {name: label for name, label in waiting.items() if name not in meeting.labels}
+        meetings.append(_meet(_imported(run.labels), waiting, run))
+        waiting.difference_update(meetings[-1].labels)
         # Looking back at an old attempt must not tie today's labels to it.
         if result.path and run.about.time > newest.about.time:
             newest = run
-    meeting = _meet(list(waiting.values()), newest)
-    if meeting.labels:
-        yield meeting
+    return [meeting for meeting in [*meetings, _meet(imported, waiting, newest)] if meeting.labels]
 
 
 def _comparisons(paths: Sequence[Path]) -> Iterator[Comparison]:
@@ -128,12 +122,12 @@ def _comparisons(paths: Sequence[Path]) -> Iterator[Comparison]:
             yield run
 
 
-def _meet(labels: list[Label], run: Comparison) -> _Meeting:
-    names = (run.baseline, run.candidate)
+def _meet(labels: dict[str, Label], waiting: set[str], run: Comparison) -> _Meeting:
+    sides = (run.baseline, run.candidate)
     said = {
-        _identity(label): label.get("first_met") or preferred(label, run.answer_hashes[label["id"]], names)
-        for label in labels
-        if label["id"] in run.answer_hashes
+        name: label.get("first_met") or preferred(label, run.answer_hashes[label["id"]], sides)
+        for name, label in labels.items()
+        if name in waiting and label["id"] in run.answer_hashes
     }
     return _Meeting(labels=said, cases=_case_ids(run))
 
@@ -183,7 +177,7 @@ class LabelBook:
 
     def __init__(self, result: Comparison, path: StrPath) -> None:
         self._path = Path(path)
-        self._added: list[tuple[str, str]] = []
+        self._added: dict[str, list[str]] = defaultdict(list)
         self._read: list[str] | None = None
         if result.outputs is None:
             raise PromptlabError(
@@ -195,11 +189,6 @@ class LabelBook:
             )
         self.result = result
         self._reload()
-
-    def upcoming(self, dimension: str) -> BlindPair | None:
-        """The first case in the random order that has no label for its present answers."""
-        case = next((case for case in self.order(dimension) if not self.has_label(dimension, case)), None)
-        return None if case is None else self.pair(dimension, case)
 
     def order(self, dimension: str) -> list[str]:
         """The judged cases, in the random order in which they are labelled."""
@@ -238,36 +227,27 @@ class LabelBook:
         check_known("dimension", dimension, self.result.by_dimension)
         check_known("winner", winner, _WINNERS)
         self._check_answered(case)
-        hashes = dict(zip(("baseline_hash", "candidate_hash"), self.result.answer_hashes[case], strict=True))
-        label = {
-            "id": case,
-            "dimension": dimension,
-            "winner": winner,
-            **hashes,
-            "random": random,
-            "version": VERSION,
-        }
-        line = json.dumps(label)
+        label: dict[str, object] = {"id": case, "dimension": dimension, "winner": winner}
+        label["baseline_hash"], label["candidate_hash"] = self.result.answer_hashes[case]
+        line = json.dumps(label | {"random": random, "version": VERSION})
         self._append(line)
         self._reload()
-        self._added.append((dimension, line))
+        self._added[dimension].append(line)
 
-    @property
-    def can_undo(self) -> bool:
-        return bool(self._added)
+    def added(self, dimension: str) -> list[str]:
+        """The lines that were added through this book, oldest first."""
+        return self._added[dimension]
 
-    def added(self, dimension: str | None = None) -> list[tuple[str, str]]:
-        """The dimension and the line of each label that was added through this book, oldest first."""
-        return [entry for entry in self._added if dimension in (None, entry[0])]
-
-    def undo(self, dimension: str | None = None) -> None:
-        """Take back the last label that was added through this book, on one dimension or on any."""
-        if not (added := self.added(dimension)):
+    def undo(self, dimension: str) -> None:
+        """Take back the last of those."""
+        if not (added := self._added[dimension]):
             return
-        _, line = added[-1]
-        write_atomically(self._path, _joined(_without_last(self._lines(), line)))
+        backwards = self._lines()[::-1]
+        if added[-1] in backwards:
+            backwards.remove(added[-1])
+        write_atomically(self._path, _joined(reversed(backwards)))
         self._reload()
-        self._added = _without_last(self._added, added[-1])
+        added.pop()
 
     def _check_answered(self, case: str) -> None:
         if case not in self.result.answer_hashes:
@@ -301,12 +281,5 @@ class LabelBook:
             self._read = lines
 
 
-def _joined(lines: list[str]) -> str:
+def _joined(lines: Iterable[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
-
-
-def _without_last(items: list[T], unwanted: T) -> list[T]:
-    backwards = items[::-1]
-    if unwanted in backwards:
-        backwards.remove(unwanted)
-    return backwards[::-1]

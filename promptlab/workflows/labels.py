@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from promptlab.cases.cells import Frame, as_name
@@ -19,6 +20,7 @@ MAX_NEW = 0.2
 """Labels speak for a set of cases while at most this share of it came after they were drawn."""
 # At this preference or below, the labels would not have shown a dimension safe under the usual margin.
 _LOSING = 0.45
+_OUTCOMES = {1: "win", 0: "tie", -1: "loss"}
 
 Label = Mapping[Any, Any]
 Key = tuple[str, str]
@@ -79,11 +81,6 @@ def is_imported(label: Label) -> bool:
     return not (label["baseline_hash"] or label["candidate_hash"])
 
 
-def tied_to_answers(labels: Frame) -> "pd.Series[bool]":
-    """Which labels can tell one candidate from another."""
-    return labels.filter(["candidate_hash", "first_met"]).notna().any(axis=1)
-
-
 def match_labels(
     labels: Frame, judged: pd.DataFrame, hashes: Mapping[str, tuple[str, str]], names: tuple[str, str]
 ) -> MatchedLabels:
@@ -121,9 +118,8 @@ def match_labels(
             f"No judged case here matches {count(len(unmatched), 'label')}: {listing(unmatched, 3)}."
         )
     objections = _objections(every, sample, dimensions)
-    return MatchedLabels(
-        sample, drawn | imported, set_aside | picked, [*notes, *objections.values()], objections
-    )
+    notes += objections.values()
+    return MatchedLabels(sample, drawn | imported, set_aside | picked, notes, objections)
 
 
 _NOTES = {
@@ -180,7 +176,7 @@ def _outcomes(votes: Iterable[_Vote]) -> dict[Key, str]:
             balances[vote.key] += vote.value
         else:
             balances[vote.key] = vote.value
-    return {key: _outcome(balance) for key, balance in balances.items()}
+    return {key: _OUTCOMES[np.sign(balance)] for key, balance in balances.items()}
 
 
 def _unbroken(
@@ -235,7 +231,3 @@ def _votes(label: Label, names: tuple[str, str]) -> dict[str, int]:
     named = {names[0].casefold(): -1, names[1].casefold(): 1}
     # Our own labels always name a role, even where a side has the other role's name.
     return named | roles if label["baseline_hash"] else roles | named
-
-
-def _outcome(balance: int) -> str:
-    return "win" if balance > 0 else "loss" if balance < 0 else "tie"

@@ -11,18 +11,21 @@ import pandas as pd
 from promptlab.cases.cells import Frame
 from promptlab.files import digest
 from promptlab.graders.base import ANSWERED
-from promptlab.report.page import percent
-from promptlab.report.result import number
+from promptlab.report.page import INTERVAL, percent
+from promptlab.report.result import without_nan
 from promptlab.run.result import Result
 from promptlab.stats.calibration import LengthBias, length_bias
 from promptlab.stats.decision import Decision, decide
 from promptlab.stats.intervals import N_RESAMPLES
 from promptlab.stats.outcomes import case_outcomes, scores_between
 from promptlab.stats.ratio import Ratio, amounts
-from promptlab.stats.verdicts import Estimate, Finding, Preference, find
+from promptlab.stats.verdicts import Finding, Preference, find
 from promptlab.workflows.breakdown import Breakdown, breakdowns
-from promptlab.workflows.labels import MatchedLabels, label_column, match_labels, tied_to_answers
+from promptlab.workflows.labels import MatchedLabels, label_column, match_labels
 from promptlab.workflows.sides import Side
+
+ESTIMATE = {"Verdict": "{verdict}", "Preference": "{preference:.1%}", "95% interval": INTERVAL}
+"""How a table shows a ``summary_row``."""
 
 _WORDIER = 0.10
 _ABOUT_LENGTH = re.compile(
@@ -65,7 +68,8 @@ class Pair(Result):
         if labels is None or labels.empty:
             return MatchedLabels({}, {}, {}, [])
         notes = []
-        if len(self.candidates) > 1 and (untied := ~tied_to_answers(labels)).any():
+        untied = labels.filter(["candidate_hash", "first_met"]).isna().all(axis=1)
+        if len(self.candidates) > 1 and untied.any():
             labels = labels[~untied]
             notes.append("Imported labels do not say which candidate they are for, and are not used.")
         judged = self._judged[self._judged["outcome"] != "missing"]
@@ -130,11 +134,16 @@ class Pair(Result):
         rows = self.scores.drop_duplicates("dimension").dropna(subset="measure")
         return dict(zip(rows["dimension"], rows["measure"], strict=True))
 
+    @property
+    def qualities(self) -> list[str]:
+        """The dimensions that are judged by preference."""
+        return [name for name in self.by_dimension if name not in self.measures]
+
     @cached_property
     def side_by_side(self) -> list[str]:
         """The dimensions on which a judge read both answers at once."""
         alone = set(self.scores["dimension"][self.scores["against"].isna()].unique())
-        return [name for name in self.findings if name not in alone and name not in self.measures]
+        return [name for name in self.qualities if name not in alone]
 
     @cached_property
     def _lengths(self) -> pd.DataFrame:
@@ -209,12 +218,16 @@ class Pair(Result):
         allowed = {"BETTER", "TIED", "INCONCLUSIVE"} if requirement == "no-worse" else {"BETTER"}
         return {self.decision, self._decided.name} <= allowed
 
+    @property
+    def safe(self) -> bool:
+        return all(finding.safe for finding in self.findings.values())
+
     @cached_property
     def summary(self) -> Frame:
         """One row for each dimension: counts, rates, interval and verdict."""
-        return Frame([self._row(name) for name in self.findings])
+        return Frame([self.row(name) for name in self.findings])
 
-    def _row(self, name: str) -> dict[str, Any]:
+    def row(self, name: str) -> dict[str, Any]:
         finding = self.findings[name]
         row = summary_row(name, self.by_dimension[name], finding)
         if name not in self.measures:
@@ -228,22 +241,12 @@ class Pair(Result):
         """The baseline's and the candidate's model, cost and time."""
         return {name: Side.of(self.run, name) for name in (self.baseline, self.candidate)}
 
-    @property
-    def weakest(self) -> Estimate | None:
-        """The lowest preference on any dimension but the measures."""
-        qualities = [
-            f.final for name, f in self.findings.items() if name not in self.measures and f.tally.counts.n
-        ]
-        return min(qualities, key=lambda estimate: estimate.value, default=None)
-
     def verdicts(self) -> dict[str, Any]:
         """The decision and each dimension's figures, as JSON holds them."""
-        by_dimension = {
-            name: _dimension_json(self._row(name), finding) for name, finding in self.findings.items()
-        }
+        by_dimension = {name: _dimension_json(self.row(name), found) for name, found in self.findings.items()}
         for name, breakdown in self.breakdowns.items():
             by_dimension[name] |= breakdown.to_dict()
-        return {"decision": self.decision, "reason": self.reason, "by_dimension": by_dimension}
+        return {"decision": self.decision, "reason": self.reason, "by_dimension": without_nan(by_dimension)}
 
 
 def answer_hash(text: str) -> str:
@@ -285,16 +288,13 @@ def summary_row(dimension: str, outcomes: pd.DataFrame, finding: Finding) -> dic
 
 
 def _dimension_json(row: dict[Any, Any], finding: Finding) -> dict[str, Any]:
-    shown = {
-        key: value for key, value in row.items() if not key.startswith(("dimension", "ci_", "corrected_"))
-    }
-    entry = {key: number(value) if isinstance(value, float) else value for key, value in shown.items()}
+    entry = {key: row[key] for key in row if not key.startswith(("dimension", "ci_", "corrected_"))}
     entry["ratio_ci95" if "ratio" in row else "candidate_ci95"] = [finding.raw.low, finding.raw.high]
     if finding.calibration and (corrected := finding.corrected):
         entry["calibration"] = {
             "preference": corrected.value,
             "ci95": [corrected.low, corrected.high],
-            "kappa": number(finding.calibration.kappa[0]),
+            "kappa": finding.calibration.kappa[0],
             "n_labels": finding.calibration.n_labels,
             "verdict": corrected.verdict,
             "note": corrected.note,

@@ -13,8 +13,8 @@ from promptlab.files import StrPath
 from promptlab.graders.judge import SIMILARITY
 from promptlab.inputs.settings import Thresholds
 from promptlab.report.page import Badge, Banner, Block, Card, Cards, Facts, Heading, Plots, Table, Text, count
-from promptlab.report.plain import JUnitCase, csv_text, junit_text
-from promptlab.report.result import CARDS_IN_BRIEF, drawing, number, written
+from promptlab.report.plain import JUNIT_KINDS, csv_text, junit_text
+from promptlab.report.result import CARDS_IN_BRIEF, drawing, without_nan, written
 from promptlab.run.result import Result
 from promptlab.run.store import Saved
 from promptlab.stats.drift import SEVERITY, Check, beside, dimension_check, fallen, ks_gap, run_checks, worst
@@ -35,6 +35,9 @@ _HEADLINES = {
     "Judge": "Another judge scored the baseline, so the two runs cannot be compared.",
     _ZEROS: "It cannot pass with {value} unscored, since an answer that nobody scored may be wrong.",
 }
+_SCORES = ("baseline_score", "similarity_score")
+_ANSWERS = {"baseline_answer": "Baseline answer", "answer": "New answer"}
+_NOTES = {"drift_reason": "Drift", "justification": "Judge", "faults": "Fails", "error": "Error"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,39 +76,29 @@ class RegressionRun(Result):
     def with_thresholds(self, **changes: float | None) -> "RegressionRun":
         """The same scores, decided again under other thresholds. It makes no call."""
         thresholds = Thresholds.parse(self.thresholds.written() | changes, "Thresholds")
-        return (
-            self
-            if thresholds.written() == self.thresholds.written()
-            else replace(self, thresholds=thresholds, recorded={})
-        )
+        if thresholds.written() == self.thresholds.written():
+            return self
+        return replace(self, thresholds=thresholds, recorded={})
 
-    def _on(self, dimension: str, *, asked_again: bool = False) -> pd.DataFrame:
-        scores = self.run.scores
-        return scores[
-            (scores["dimension"] == dimension) & ((scores["variant"] == ASKED_AGAIN) == asked_again)
-        ]
+    def _similarities(self, *, asked_again: bool = False) -> pd.DataFrame:
+        scores = self.run.scores[self.run.scores["dimension"] == SIMILARITY.id]
+        return scores[(scores["variant"] == ASKED_AGAIN) == asked_again]
 
     @cached_property
     def scored(self) -> pd.DataFrame:
         """A row for each question. Its score is the mean over the repeats, and the rest is from the worst."""
         assert self.cases is not None and self.outputs is not None
-        rows = self._on(SIMILARITY.id)
+        rows = self._similarities()
         shown = rows.sort_values("value", kind="stable").drop_duplicates("id")
         answers = self.outputs.drop(columns=["error", "messages", "time"], errors="ignore")
         shown = shown[["id", "variant", "repeat", "reason", "metadata", "judge", "dropped"]].merge(answers)
         frame = self.cases.rename(columns={"input": "question"}).merge(shown, how="left", validate="1:1")
-        by_question = (
-            rows.groupby("id").agg({"value": "mean", "error": "first", "failed": "any"}).loc[frame["id"]]
-        )
-        frame = frame.assign(
-            # The mean of equal scores can differ from them by rounding, which KS would see as a shift.
-            similarity_score=by_question["value"].round(9).to_numpy(),
-            drift_reason=frame["metadata"].map(
-                lambda found: found["drift_reason"] or None, na_action="ignore"
-            ),
-            error=by_question["error"].to_numpy(),
-            failed=by_question["failed"].to_numpy(bool),
-        )
+        by_question = rows.groupby("id").agg({"value": "mean", "error": "first", "failed": "any"})
+        # The mean of equal scores can differ from them by rounding, which KS would see as a shift.
+        frame["similarity_score"] = frame["id"].map(by_question["value"].round(9))
+        frame["drift_reason"] = frame["metadata"].map(lambda found: found["drift_reason"] or None, "ignore")
+        frame["error"] = frame["id"].map(by_question["error"])
+        frame["failed"] = frame["id"].map(by_question["failed"]).astype(bool)
         frame = frame.rename(columns={"text": "answer", "reason": "justification"})
         return Frame(frame.drop(columns=["variant", "repeat", "metadata"]))
 
@@ -116,8 +109,12 @@ class RegressionRun(Result):
 
     @cached_property
     def _with_zeros(self) -> "pd.Series[float]":
-        rows = self._on(SIMILARITY.id)
+        rows = self._similarities()
         return rows["value"].fillna(0).groupby(rows["id"], sort=False).mean().round(9)
+
+    @property
+    def n_missing(self) -> int:
+        return int(self.scores.isna().sum())
 
     @property
     def mean(self) -> float:
@@ -160,30 +157,21 @@ class RegressionRun(Result):
 
     @cached_property
     def _same_judge(self) -> Check:
-        def judge(run: RegressionRun) -> tuple[str, str, set[str]]:
-            return (
-                (run.about.judge or {}).get("name", ""),
-                run.judge_prompt_hash,
-                set(run.scored["judge"].dropna()),
-            )
-
-        ours, theirs = judge(self), judge(self.baseline or self)
-        same = ours[:2] == theirs[:2] and ours[2] <= theirs[2]
-        new, old = (
-            f"{name} ({', '.join(sorted(versions))}, prompt {prompt or 'none'})"
-            for name, prompt, versions in (ours, theirs)
-        )
+        runs = (self, self.baseline or self)
+        name, old_name = ((run.about.judge or {}).get("name", "") for run in runs)
+        prompt, old_prompt = (run.judge_prompt_hash or "none" for run in runs)
+        versions, old_versions = (sorted(set(run.scored["judge"].dropna())) for run in runs)
+        same = (name, prompt) == (old_name, old_prompt) and set(versions) <= set(old_versions)
         reason = (
-            f"Another judge scored the baseline: {old}, against {new} now. Go back to that judge, "
+            f"Another judge scored the baseline: {old_name} ({', '.join(old_versions)}, prompt {old_prompt}),"
+            f" against {name} ({', '.join(versions)}, prompt {prompt}) now. Go back to that judge, "
             "or review this run and make it the baseline with `promptlab accept`."
         )
-        return Check(
-            "Judge", ours[0], "the baseline's judge", "PASS" if same else "COULD_NOT_EVALUATE", reason
-        )
+        return Check("Judge", name, "the baseline's judge", "PASS" if same else "COULD_NOT_EVALUATE", reason)
 
     @cached_property
     def _recovered(self) -> set[str]:
-        best = self._on(SIMILARITY.id, asked_again=True).groupby("id")["value"].max().dropna()
+        best = self._similarities(asked_again=True).groupby("id")["value"].max().dropna()
         if self._before is None:
             return set()
         return set(best.index) - set(fallen(best, self._before, self.thresholds))
@@ -200,7 +188,7 @@ class RegressionRun(Result):
         checks = run_checks(self.scores, self._before, self.thresholds, self._recovered)
         if self.baseline:
             checks.append(self._same_judge)
-        unscored = self._on(SIMILARITY.id)["value"].isna().sum()
+        unscored = self._similarities()["value"].isna().sum()
         if unscored and worst(checks) != "COULD_NOT_EVALUATE":
             before = self._comparable._with_zeros.rename(self._ids_now) if self._comparable else None
             harsher = run_checks(self._with_zeros, before, self.thresholds, self._recovered)
@@ -218,10 +206,7 @@ class RegressionRun(Result):
         return dimension_check(name, self._marks(name), before, required=required, floor=floor)
 
     def _marks(self, dimension: str) -> pd.DataFrame:
-        """A blank breaks no limit on length and says nothing harmful, but that is no pass."""
-        rows = self._on(dimension)
-        blank = rows["failed"].astype(bool) & rows["value"].notna()
-        return rows.assign(value=rows["value"].mask(blank, 0))
+        return self.run.marks[self.run.marks["dimension"] == dimension]
 
     @property
     def decision(self) -> str:
@@ -235,7 +220,7 @@ class RegressionRun(Result):
     @property
     def calls_failed(self) -> bool:
         """Whether over 10% of the pairs are unscored."""
-        return too_many_missing(int(self.scores.isna().sum()), int(self.scores.count()))
+        return too_many_missing(self.n_missing, len(self.scores) - self.n_missing)
 
     @property
     def reasons(self) -> list[str]:
@@ -243,18 +228,14 @@ class RegressionRun(Result):
         failing = sorted((c for c in self.checks if c.outcome != "PASS"), key=lambda c: c.outcome != today)
         reasons = [check.reason for check in failing] or ["Every check is within its threshold."]
         if self.decision != today:
-            return [
-                *self.recorded["reasons"],
-                f"That was under an earlier rule. Today it is {today}: {reasons[0]}",
-            ]
+            change = f"That was under an earlier rule. Today it is {today}: {reasons[0]}"
+            return [*self.recorded["reasons"], change]
         if self.calls_failed:
             reasons.insert(0, self.outage)
         if not self.baseline:
             checked = "the mean is" if self.thresholds.max_flagged is None else "the mean and max_flagged are"
-            return [
-                *reasons,
-                f"There is no baseline, so only {checked} checked, and not the change over time.",
-            ]
+            reasons.append(f"There is no baseline, so only {checked} checked, and not the change over time.")
+            return reasons
         paired, n = int(self.scores.index.isin(self._ids_now.values()).sum()), len(self.scores)
         if too_many_missing(n - paired, paired):
             reasons.append(f"Only {paired} of these {n} questions are in the baseline and compared with it.")
@@ -264,8 +245,9 @@ class RegressionRun(Result):
     def acceptance(self) -> str:
         """What was accepted, for whoever accepted it."""
         decision = (self.accepted or {}).get("decision", self.decision)
-        unscored = int(self.scores.isna().sum())
-        told = f"That run was decided {decision}, with a mean of {self.mean:.3f} and {unscored} unscored."
+        told = (
+            f"That run was decided {decision}, with a mean of {self.mean:.3f} and {self.n_missing} unscored."
+        )
         if blocks := [check.reason for check in self.checks if check.outcome == "BLOCK"]:
             return f"{told} Runs like it will still be blocked. {blocks[0]}"
         return told
@@ -276,9 +258,8 @@ class RegressionRun(Result):
         frame = self.scored
         flagged = frame["similarity_score"] < self.thresholds.acceptable_variance
         answers = (self.baseline or self).scored.set_index("id")["answer"].rename(self._ids_now)
-        others = self.run.scores[
-            (self.run.scores["dimension"] != SIMILARITY.id) & (self.run.scores["value"] != 1)
-        ]
+        scores = self.run.scores
+        others = scores[(scores["dimension"] != SIMILARITY.id) & (scores["value"] != 1)]
         faults = [
             f"{r['dimension']}: {as_text(r['error']) or r['reason']}" for r in others.to_dict("records")
         ]
@@ -315,17 +296,16 @@ class RegressionRun(Result):
         return queue[queue["status"] != ""]
 
     def figures(self) -> dict[str, Any]:
+        checks = [
+            {key: getattr(c, key) for key in ("name", "value", "threshold", "outcome")} for c in self.checks
+        ]
         return {
             "decision": self.decision,
             "n": int(self.scores.count()),
-            "n_missing": int(self.scores.isna().sum()),
-            **{name: number(getattr(self, name)) for name in ("mean", "median", "std")},
-            "ks": self.ks,
+            "n_missing": self.n_missing,
+            **without_nan({"mean": self.mean, "median": self.median, "std": self.std, "ks": self.ks}),
             "reasons": self.reasons,
-            "checks": [
-                {key: getattr(c, key) for key in ("name", "value", "threshold", "outcome")}
-                for c in self.checks
-            ],
+            "checks": checks,
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -333,54 +313,39 @@ class RegressionRun(Result):
         columns = ["id", "similarity_score", "justification", "drift_flag", "drift_reason", "faults", "error"]
         shown = self.pairs[columns].astype(object)
         shown["drift_flag"] = shown["drift_flag"].where(shown["similarity_score"].notna())
-        pairs = shown.where(shown.notna(), None).to_dict("records")
-        saved = self.path and str(self.path)
         return self.figures() | {
-            "pairs": pairs,
+            "pairs": without_nan(shown.to_dict("records")),
             "spend": self.about.spend,
             "notes": self.about.notes,
-            "run": saved,
+            "run": self.path and str(self.path),
         }
 
     def to_csv(self, path: StrPath | None = None) -> str:
         return written(csv_text(self.pairs), path)
 
     def to_junit(self, path: StrPath | None = None) -> str:
-        """A test for each check, so the suite fails exactly when the gate does, and the queue as output."""
-        cases: list[JUnitCase] = []
+        """A test for each check, so the suite fails exactly when the gate does."""
+        cases = []
         for check in self.checks:
-            figures = f"{check.value}; needs {check.threshold}."
-            if check.outcome == "PASS":
-                cases.append((check.name, None, figures))
-            else:
-                kind = "error" if check.outcome == "COULD_NOT_EVALUATE" else "failure"
-                cases.append((check.name, kind, f"{figures} {check.reason}"))
-        limit = self.thresholds.acceptable_variance
-        for row in self.queue.to_dict("records"):
-            said = (
-                as_text(row["error"])
-                or as_text(row["faults"])
-                or f"{beside(row['similarity_score'], limit, 2)}: {row['justification']}"
+            kind, figures = (
+                JUNIT_KINDS[_EXIT_CODES[check.outcome]],
+                f"{check.value}; needs {check.threshold}.",
             )
-            cases.append((f"{row['id']} ({row['status']})", None, said))
+            cases.append((check.name, kind, f"{figures} {check.reason}" if kind else figures))
         return written(junit_text("promptlab gate", cases), path)
 
     def blocks(self, *, full: bool) -> list[Block]:
         blocks = [*self.verdict(), *self.plot()]
-        if len(self.queue):
-            shown = self.cards(0, None if full else CARDS_IN_BRIEF)
-            blocks += [
-                Heading(f"Review queue: {count(len(self.queue), 'pair')}"),
-                Cards(shown, len(self.queue), full),
-            ]
+        if total := len(self.queue):
+            cards = Cards(self.cards(0, None if full else CARDS_IN_BRIEF), total, searchable=full)
+            blocks += [Heading(f"Review queue: {count(total, 'pair')}"), cards]
         if not full:
             return [*blocks, *self.spent()]
         facts = [*self.facts(), ("Judge's prompt", f"hash {self.judge_prompt_hash or 'none'}")]
         if self.baseline:
             facts.append(("Baseline", f"the run of {self.baseline.about.when}"))
-            facts += [
-                ("Accepted with the note", each["note"]) for each in self.baseline.acceptances if each["note"]
-            ]
+            notes = [acceptance["note"] for acceptance in self.baseline.acceptances]
+            facts += [("Accepted with the note", note) for note in notes if note]
         return [*blocks, Heading("Method"), Facts(facts)]
 
     def verdict(self) -> list[Block]:
@@ -394,10 +359,9 @@ class RegressionRun(Result):
             headline = "Too many pairs have no score for the gate to decide."
         details = [check.reason for check in checks if check.reason in reasons and check.reason != headline]
         warnings = [reason for reason in reasons if reason not in [headline, *details]]
-        if (unscored := int(self.scores.isna().sum())) and not self.calls_failed:
-            warnings.append(
-                f"Unscored: {count(unscored, 'pair')}. The commonest error: {self.commonest_error}"
-            )
+        if self.n_missing and not self.calls_failed:
+            unscored = count(self.n_missing, "pair")
+            warnings.append(f"Unscored: {unscored}. The commonest error: {self.commonest_error}")
         rows: list[list[str | Badge]] = []
         for check in checks:
             # The long name would push the table off a phone.
@@ -428,20 +392,11 @@ class RegressionRun(Result):
 
 
 def _card(row: dict[Any, Any], limit: float) -> Card:
-    old, new = (
-        beside(row[key], limit, 2) if as_text(row[key]) else ""
-        for key in ("baseline_score", "similarity_score")
-    )
-    answers = [("Baseline answer", row["baseline_answer"]), ("New answer", row["answer"])]
-    labels = {"drift_reason": "Drift", "justification": "Judge", "faults": "Fails", "error": "Error"}
-    notes = {as_text(row[key]): label for key, label in labels.items()}
-    return Card(
-        row["id"],
-        [(Badge(row["status"]), f"{old} → {new or 'none'}" if old else new)],
-        [("Question", row["question"])],
-        [
-            ("Reference", "\nor: ".join(row["references"])),
-            *(side for side in answers if isinstance(side[1], str)),
-        ],
-        [(label, text) for text, label in notes.items() if text],
-    )
+    old, new = (beside(row[key], limit, 2) if as_text(row[key]) else "" for key in _SCORES)
+    tag = (Badge(row["status"]), f"{old} → {new or 'none'}" if old else new)
+    sides = [("Reference", "\nor: ".join(row["references"]))]
+    sides += [(label, row[key]) for key, label in _ANSWERS.items() if isinstance(row[key], str)]
+    # The judge's reason for drift is often its justification too, and is then shown once.
+    labels = {as_text(row[key]): label for key, label in _NOTES.items()}
+    notes = [(label, text) for text, label in labels.items() if text]
+    return Card(row["id"], [tag], [("Question", row["question"])], sides, notes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from promptlab.cases.cells import Frame, as_text
+from promptlab.cases.cells import Frame
 from promptlab.cases.loading import input_text
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath
@@ -15,22 +15,9 @@ from promptlab.graders.measures import amount_text
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
-from promptlab.report.page import (
-    Badge,
-    Banner,
-    Block,
-    Card,
-    Cards,
-    Facts,
-    Heading,
-    Table,
-    Text,
-    count,
-    percent,
-    span,
-)
+from promptlab.report.page import INTERVAL, Badge, Banner, Block, Facts, Heading, Table, Text, count
 from promptlab.report.plain import csv_text
-from promptlab.report.result import CARDS_IN_BRIEF, number, written
+from promptlab.report.result import without_nan, written
 from promptlab.run import store
 from promptlab.run.engine import Engine, Task
 from promptlab.run.held_back import Part, choose_part
@@ -44,7 +31,16 @@ from promptlab.stats.intervals import ALPHA
 from promptlab.stats.ratio import mean_interval
 from promptlab.stats.verdicts import PassRate, too_many_missing
 from promptlab.workflows.breakdown import Breakdown, breakdowns
+from promptlab.workflows.browsing import Casebook
 from promptlab.workflows.sides import Side, per_case
+
+_RATES = {
+    "Dimension": "{dimension}",
+    "Pass rate": "{pass_rate:.1%}",
+    "95% interval": INTERVAL,
+    "Cases": "{n:,}",
+    "Its limit": "{outcome}",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,21 +57,16 @@ class Scoring(Result):
 
     @cached_property
     def _marks(self) -> dict[str, pd.DataFrame]:
-        scores = self.run.marks
-        return {
-            str(name): rows
-            for name, rows in scores[scores["measure"].isna()].groupby("dimension", sort=False)
-        }
+        scores = self.run.marks[self.run.marks["measure"].isna()]
+        return {str(name): rows for name, rows in scores.groupby("dimension", sort=False)}
 
     @cached_property
     def checks(self) -> list[Check]:
-        checks = []
+        checks, no_baseline = [], pd.Series(dtype=float)
         for name, rows in self._marks.items():
             first = rows.iloc[0]
             floor = None if pd.isna(first["min_pass_rate"]) else first["min_pass_rate"]
-            checks.append(
-                dimension_check(name, rows, pd.Series(dtype=float), required=first["required"], floor=floor)
-            )
+            checks.append(dimension_check(name, rows, no_baseline, required=first["required"], floor=floor))
         return checks
 
     @property
@@ -120,21 +111,10 @@ class Scoring(Result):
         for check in self.checks:
             marks = self._marks[check.name]
             rate, graded = PassRate().estimate(marks), marks.dropna(subset="value")
-            missing = marks["id"].nunique() - graded["id"].nunique()
-            rows.append(
-                (
-                    check.name,
-                    graded["unit"].nunique(),
-                    missing,
-                    rate.value,
-                    rate.low,
-                    rate.high,
-                    check.outcome,
-                )
-            )
-        return Frame(
-            rows, columns=["dimension", "n", "n_missing", "pass_rate", "ci_low", "ci_high", "outcome"]
-        )
+            n, missing = graded["unit"].nunique(), marks["id"].nunique() - graded["id"].nunique()
+            rows.append((check.name, n, missing, rate.value, rate.low, rate.high, check.outcome))
+        names = ["dimension", "n", "n_missing", "pass_rate", "ci_low", "ci_high", "outcome"]
+        return Frame(rows, columns=names)
 
     @cached_property
     def breakdowns(self) -> dict[str, Breakdown]:
@@ -156,35 +136,30 @@ class Scoring(Result):
         """Each answer that fails a dimension or has no grade on it, with the texts."""
         assert self.cases is not None and self.outputs is not None
         scores = self.run.marks
-        rows = scores[scores["measure"].isna() & (scores["value"] != 1)].sort_values(
-            "value", na_position="first", kind="stable"
-        )
+        rows = scores[scores["measure"].isna() & (scores["value"] != 1)]
+        rows = rows.sort_values("value", na_position="first", kind="stable")
         rows = rows.assign(reason=rows["error"].astype(object).fillna(rows["reason"]))
         answers = self.outputs[["id", "repeat", "text"]].rename(columns={"text": "answer"})
-        asked = self.cases.filter(["id", "input", "reference"]).assign(
-            input=self.cases["input"].map(input_text)
-        )
+        asked = self.cases.filter(["id", "input", "reference"])
+        asked = asked.assign(input=asked["input"].map(input_text))
         return Frame(rows[["id", "dimension", "repeat", "value", "reason"]].merge(asked).merge(answers))
 
     def to_dict(self) -> dict[str, Any]:
         """What ``--json`` prints."""
-        by_dimension = {
-            row["dimension"]: {key: row[key] for key in ("n", "n_missing", "outcome")}
-            | {"pass_rate": number(row["pass_rate"]), "ci95": [row["ci_low"], row["ci_high"]]}
-            for row in self.summary.to_dict("records")
-        }
+        by_dimension: dict[Any, Any] = self.summary.set_index("dimension").to_dict("index")
+        for entry in by_dimension.values():
+            entry["ci95"] = [entry.pop("ci_low"), entry.pop("ci_high")]
         for name, (_, mean, low, high) in self._means.items():
-            by_dimension[name] = {"value": number(mean), "ci95": [number(low), number(high)]}
+            by_dimension[name] = {"value": mean, "ci95": [low, high]}
         for name, breakdown in self.breakdowns.items():
             by_dimension[name] |= breakdown.to_dict()
-        failures = self.failures[["id", "dimension", "reason"]].astype(object)
         return {
             "decision": self.decision,
             "candidate": self.candidate,
             "reason": self.reason,
-            "by_dimension": by_dimension,
-            "failures": failures.where(failures.notna(), None).to_dict("records"),
-            "sides": {self.candidate: Side.of(self.run, self.candidate).to_dict()},
+            "by_dimension": without_nan(by_dimension),
+            "failures": without_nan(self.failures[["id", "dimension", "reason"]].to_dict("records")),
+            "sides": {self.candidate: without_nan(vars(Side.of(self.run, self.candidate)))},
             "spend": self.about.spend,
             "notes": self.about.notes,
         }
@@ -194,55 +169,24 @@ class Scoring(Result):
         return written(csv_text(self.failures), path)
 
     def blocks(self, *, full: bool) -> list[Block]:
-        rows: list[list[str | Badge]] = []
-        for row, check in zip(self.summary.to_dict("records"), self.checks, strict=True):
-            limit: str | Badge = "–" if check.threshold == "no drop" else Badge(check.outcome)
-            rows.append(
-                [
-                    check.name,
-                    percent(row["pass_rate"], 1),
-                    span(row["ci_low"], row["ci_high"]),
-                    f"{row['n']:,}",
-                    limit,
-                ]
-            )
+        side = Side.of(self.run, self.candidate)
+        blocks = [Banner(Badge(self.decision), self.reason), *per_case({self.candidate: side})]
+        if self.checks:
+            limits = ["" if check.threshold == "no drop" else check.outcome for check in self.checks]
+            blocks.append(Table.of(self.summary.assign(outcome=limits).to_dict("records"), _RATES))
         means = []
         for name, (measure, *figures) in self._means.items():
             mean, low, high = (amount_text(measure, figure) for figure in figures)
             means.append((name, f"{mean} a case ({low} to {high})"))
-        blocks = [Banner(Badge(self.decision), self.reason), *per_case([Side.of(self.run, self.candidate)])]
-        if rows:
-            blocks.append(Table(["Dimension", "Pass rate", "95% interval", "Cases", "Its limit"], rows))
         blocks += [Facts(means), *(Text(note, "warning") for note in self.about.notes)]
         blocks += [block for breakdown in self.breakdowns.values() for block in breakdown.blocks()]
-        if total := self.failures["id"].nunique():
-            cards = self._cards(None if full else CARDS_IN_BRIEF)
-            blocks += [
-                Heading(f"What it gets wrong: {count(total, 'case')}"),
-                Cards(cards, total, searchable=full),
-            ]
+        if len(rows := self.failures.drop_duplicates(["id", "dimension"])):
+            rows = rows.assign(outcome=rows["value"].isna().map({True: "missing", False: "fails"}))
+            cards = Casebook(replace(self.run, scores=self.run.marks), [self.candidate]).listed(
+                rows, full=full
+            )
+            blocks += [Heading(f"What it gets wrong: {count(cards.total, 'case')}"), cards]
         return [*blocks, Heading("Method"), Facts(self.facts())] if full else [*blocks, *self.spent()]
-
-    def _cards(self, limit: int | None) -> list[Card]:
-        by_case: dict[str, list[dict[Any, Any]]] = {}
-        for row in self.failures.to_dict("records"):
-            by_case.setdefault(row["id"], []).append(row)
-        cards = []
-        for case, rows in list(by_case.items())[:limit]:
-            given = [
-                (key.capitalize(), text)
-                for key in ("input", "reference")
-                if (text := as_text(rows[0].get(key)))
-            ]
-            tags = [
-                (Badge("missing" if pd.isna(row["value"]) else "fails"), row["dimension"]) for row in rows
-            ]
-            answers = [("Answer", row["answer"]) for row in rows if isinstance(row["answer"], str)]
-            reasons = [(row["dimension"], as_text(row["reason"])) for row in rows]
-            # With repeats, the same answer and reason can come several times.
-            once = dict.fromkeys
-            cards.append(Card(case, list(once(tags)), given, list(once(answers)), list(once(reasons))))
-        return cards
 
 
 def plan_score(
@@ -292,9 +236,7 @@ def _prepared(
         )
     if paired := [d.id for d in rubric.dimensions if d not in dimensions]:
         part.notes.append(f"Not applied, since they need two sides to compare: {', '.join(paired)}.")
-    graders = [
-        *(rubric.grader(dimension, name, alone=True) for dimension in dimensions),
-        Answered(dimensions),
-    ]
+    graders = [rubric.grader(dimension, name, alone=True) for dimension in dimensions]
+    graders.append(Answered(dimensions))
     tasks = [Task([rubric.setup.variants[name]], grader) for grader in graders]
     return rubric, Engine(part.cases, tasks, range(experiment.repeats)), part

@@ -1,86 +1,60 @@
 """What each side of a run takes for one case: its model, its cost and its time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
 
 import pandas as pd
 
 from promptlab.models.budget import dollars
 from promptlab.report.page import Block, Text, percent
-from promptlab.report.result import number
 from promptlab.run.record import Run
-from promptlab.stats.intervals import ALPHA
-from promptlab.stats.ratio import mean_interval
-from promptlab.stats.verdicts import Estimate
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Side:
     """A cached answer counts as it did when it was made. A figure that is NaN is unknown."""
 
-    name: str
     model: str | None
-    answers: pd.DataFrame
+    cost_per_case: float
+    latency_p50: float
+    latency_p95: float
+    output_tokens: float
 
     @classmethod
     def of(cls, run: Run, name: str) -> "Side":
-        outputs = pd.DataFrame(columns=["variant", "text"]) if run.outputs is None else run.outputs
-        rows = outputs[(outputs["variant"] == name) & outputs["text"].notna()]
-        figures = rows.reindex(columns=["cost", "latency", "output_tokens"]).astype(float)
-        return cls(name, run.about.models.get(name, {}).get("name"), figures)
+        answers = usage(run, name)
+        return cls(
+            run.about.models.get(name, {}).get("name"),
+            answers["cost"].mean(skipna=False),
+            float(answers["latency"].quantile(0.5)),
+            float(answers["latency"].quantile(0.95)),
+            answers["output_tokens"].mean(),
+        )
 
     @property
-    def cost(self) -> float:
-        return float(self.answers["cost"].mean(skipna=False))
-
-    def latency(self, quantile: float = 0.5) -> float:
-        return float(self.answers["latency"].quantile(quantile))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "model": self.model,
-            "cost_per_case": number(self.cost),
-            "latency_p50": number(self.latency()),
-            "latency_p95": number(self.latency(0.95)),
-            "output_tokens": number(self.answers["output_tokens"].mean()),
-        }
+    def price(self) -> str:
+        return "cost unknown" if pd.isna(self.cost_per_case) else dollars(self.cost_per_case)
 
 
-def per_case(sides: Sequence[Side]) -> list[Block]:
+def usage(run: Run, name: str) -> pd.DataFrame:
+    """A row for each of that side's answers."""
+    outputs = pd.DataFrame(columns=["variant", "text"]) if run.outputs is None else run.outputs
+    rows = outputs[(outputs["variant"] == name) & outputs["text"].notna()]
+    return rows.reindex(columns=["cost", "latency", "output_tokens"]).astype(float)
+
+
+def per_case(sides: Mapping[str, Side]) -> list[Block]:
     """The line under a headline. The later sides' costs are also given against the first's."""
-    if all(pd.isna(side.latency()) for side in sides):
+    if all(pd.isna(side.latency_p50) for side in sides.values()):
         return []
-    parts = []
-    for side in sides:
-        cost = "cost unknown" if pd.isna(side.cost) else dollars(side.cost)
-        ratio = side.cost / sides[0].cost if sides[0].cost > 0 else 1
+    parts, first = [], next(iter(sides.values())).cost_per_case
+    for name, side in sides.items():
+        cost = side.price
+        ratio = side.cost_per_case / first if first > 0 else 1
         if ratio >= 2:
             cost += f" ({ratio:.1f} times as much)"
         elif abs(ratio - 1) >= 0.005:
             cost += f" ({percent(abs(ratio - 1))} {'cheaper' if ratio < 1 else 'dearer'})"
-        time = "time unknown" if pd.isna(side.latency()) else f"{side.latency():.2f} s"
-        parts.append(f"{side.name} {cost}, {time}")
+        time = "time unknown" if pd.isna(side.latency_p50) else f"{side.latency_p50:.2f} s"
+        parts.append(f"{name} {cost}, {time}")
     return [Text(f"Per case: {'; '.join(parts)}.", "quiet")]
-
-
-def draw_tradeoff(plots: ModuleType, ax: Any, points: Sequence[tuple[Side, Estimate, bool]]) -> None:
-    """Each side with its quality, and whether it is safe. The first is the baseline."""
-    for place, (side, quality, safe) in enumerate(points):
-        low, high = mean_interval(side.answers["cost"].to_numpy(), ALPHA) if side.cost else (0, 0)
-        look = (plots.BLUE, "o") if safe else (plots.ORANGE, "X")
-        colour, marker = look if place else (plots.GREY, "s")
-        ax.plot([1000 * low, 1000 * high], [quality.value] * 2, color=colour, linewidth=1.2)
-        ax.plot([1000 * side.cost] * 2, [quality.low, quality.high], color=colour, linewidth=1.2)
-        spot = (1000 * side.cost, quality.value)
-        ax.plot(*spot, color=colour, marker=marker, markersize=7, clip_on=False)
-        # Many names would cover each other, so then each point has its number in the table.
-        label = side.name if len(points) <= 4 or not place else str(place)
-        ax.annotate(label[:26], spot, xytext=(5, 5), textcoords="offset points", fontsize=8)
-    ax.axhline(0.5, color=plots.GREY, linewidth=1, linestyle="--")
-    ax.set(xlabel="Dollars for 1,000 cases", ylabel="Preference on its weakest dimension")
-    ax.set_xlim(left=0)
-    ax.set_title("95% intervals; a circle is safe, and a cross is not", fontsize=9, pad=9)
-    ax.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
-    ax.spines[["top", "right"]].set_visible(False)
