@@ -557,6 +557,19 @@ def test_an_unrun_draft_is_listed_and_comes_back(path):
     assert "is now the candidate" not in shown(bench.history)
 
 
+def test_the_history_never_preselects_a_round_of_a_search(path):
+    def as_round(file):
+        file.write_text(file.read_text().replace("promptlab-comparison", "promptlab-search", 1))
+
+    first = pl.compare(path, progress=False).path
+    set_prompt(path, "candidate", "An edit that was only tried.")
+    as_round(pl.compare(path, progress=False).path)
+    bench = pl.Workbench(path)
+    assert bench.history.attempt.widget.value == 1
+    first.unlink()
+    assert bench.history.attempt.widget.value is None and bench.history.back.layout.display == "none"
+
+
 def test_one_cases_answers_go_when_the_prompt_changes(path):
     bench = pl.Workbench(path)
     panel = bench.one_case

@@ -243,11 +243,14 @@ class HistoryPanel(Panel):
         self._table.show(*self._history.blocks(full=False), *unrun)
         visible(self._controls, options)
         if tuple(options) != tuple(self.attempt.widget.options):
-            self.attempt.mirror(options[0][1] if options else None, options)
+            # A search's rounds are edits that it only tried, so none is one click from being the candidate.
+            rounds = [attempt.number for attempt in self._history if attempt.kind == "search"]
+            self.attempt.mirror(next((value for _, value in options if value not in rounds), None), options)
         self._show_diff()
 
     def _show_diff(self) -> None:
         chosen = self.attempt.widget.value
+        visible(self.back, chosen)
         visible(self.promote, isinstance(chosen, int) and self._history[chosen].kind == "comparison")
         old = new = None
         if isinstance(chosen, Path):
