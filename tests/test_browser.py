@@ -153,7 +153,7 @@ def test_iteration_edit_run_history_and_blame(open_notebook, server, write_exper
     press(table, "Which edit harmed tone?")
     expect(table).to_contain_text("new calls")
     assert len(server.calls) == calls, "the cost is shown before anything is paid"
-    press(table, "Run blame")
+    press(table, "Run it")
     expect(table.locator(".pl-banner")).to_contain_text("Be curt.")
     press(table, "Use the candidate without it")
     expect(candidate).not_to_have_value("Help the customer.\nSign off.\nBe curt.")

@@ -11,16 +11,34 @@ from conftest import ROOT
 import promptlab as pl
 from promptlab.inputs.dimensions import Rule
 from promptlab.inputs.editing import set_prompt
+from promptlab.report.html import fragment
+from promptlab.report.page import Plots
 from promptlab.widgets import Explorer, GateReview, Labeller, NewExperiment
 from promptlab.workflows.labelling import LabelBook
 from promptlab.workflows.labels import labelling_order
 from promptlab.workflows.starter import init
 
 
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    """Each takes half a second to draw, and test_browser.py looks at them."""
+
+    def without_plots(blocks):
+        return fragment([block for block in blocks if not isinstance(block, Plots)])
+
+    monkeypatch.setattr("promptlab.widgets.parts.fragment", without_plots)
+
+
 @pytest.fixture
 def path(server, write_experiment):
     server.script = shop.script
-    return write_experiment(**shop.keys(server))
+    return write_experiment(**shop.keys(server, 12))
+
+
+@pytest.fixture
+def thirty(server, write_experiment):
+    server.script = shop.script
+    return write_experiment(**shop.keys(server, 30))
 
 
 @pytest.fixture
@@ -41,8 +59,8 @@ def run(bench):
 
 
 def planned(panel):
-    panel.plan.thread.join()
-    return panel.plan.value
+    panel.job.planner.join()
+    return panel.job.plan.value
 
 
 def upload(panel, text):
@@ -168,8 +186,8 @@ def test_a_budget_stop_appears_in_the_widget(path, server):
     assert panel.message.value == "", "it is no longer true"
 
 
-def test_the_failure_browser_filters(path):
-    panel = Explorer(pl.compare(path, progress=False)).failures
+def test_the_failure_browser_filters(thirty):
+    panel = Explorer(pl.compare(thirty, progress=False)).failures
     panel.column.widget.value = "topic"
     panel.value.widget.value = "returns"
     assert "1 of 15" in shown(panel)
@@ -182,7 +200,7 @@ def test_the_failure_browser_filters(path):
 def test_a_label_from_the_failure_list_never_corrects_the_verdict(path):
     bench = pl.Workbench(path)
     run(bench)
-    bench.failures.calls["candidate"].click()
+    bench.failures.pager.choices["candidate"].click()
     result = pl.load_run(path)
     assert list(result.audit.disagreements["label"]) == ["win"]
     assert "calibration" not in result.to_dict()["by_dimension"]["tone"]
@@ -196,10 +214,9 @@ def test_promoting_an_attempt_makes_it_the_baseline(path):
     assert "Be curt." in bench.prompts.baseline.widget.value
 
 
-def test_gate_sliders_decide_again_with_no_call_and_accept_records_the_note(server, write_experiment):
-    server.script = lambda call: {"similarity_score": 0.82, "justification": "Near.", "drift_flag": False}
-    path = write_experiment(candidate={"function": "builtins:repr"}, judge=server.model("judge"))
-    review = GateReview(path, pl.gate(path, progress=False))
+def test_gate_sliders_decide_again_with_no_call_and_accept_records_the_note(blocked, server):
+    path, _ = blocked
+    review = GateReview(*blocked)
     assert review.run.decision == "BLOCK"
     review.sliders["min_mean"].widget.value = 0.8
     assert (review.run.decision, len(server.calls)) == ("PASS", 30)
@@ -302,15 +319,15 @@ def test_a_download_does_not_outlast_its_result(path):
     assert "Download" not in shown(failures)
 
 
-def test_the_panels_follow_labels_that_overrule_the_judge(path):
-    bench = pl.Workbench(path)
+def test_the_panels_follow_labels_that_overrule_the_judge(thirty):
+    bench = pl.Workbench(thirty)
     panels = [run(bench), bench.failures]
-    book = LabelBook(pl.load_run(path), path.with_name("labels.jsonl"))
+    book = LabelBook(pl.load_run(thirty), thirty.with_name("labels.jsonl"))
     for case in book.result.answer_hashes:
         book.add(shop.ODD_DIMENSION, case, "baseline", random=True)
     assert "(corrected)" in shown(bench.table)
     assert all("WORSE" in shown(panel) and "MIXED" not in shown(panel) for panel in panels)
-    offers = [button.description for button in bench.table.blame.offers.children]
+    offers = [button.description for button in bench.table.blame.offer.children]
     assert offers == ["Which edit harmed tone?"], "the judge sees no loss on the other"
 
 
@@ -320,11 +337,12 @@ def labelled(path):
 
 def test_a_double_click_labels_one_case(path):
     pl.compare(path, progress=False)
-    choices = Labeller(path).choices
+    labeller = Labeller(path)
+    choices = labeller.choices
     choices["left"].click()
     choices["left"].click()
     assert labelled(path) == ["tone"]
-    choices.rest.join()
+    labeller.pager.rest.join()
     choices["left"].click()
     assert labelled(path) == ["tone", "tone"]
 
@@ -333,7 +351,7 @@ def test_undo_keeps_to_the_dimension_on_show(path):
     pl.compare(path, progress=False)
     labeller = Labeller(path)
     labeller.choices["tie"].click()
-    labeller.choices.rest.join()
+    labeller.pager.rest.join()
     labeller.dimension.widget.value = shop.ODD_DIMENSION
     assert labeller.undo.disabled
     labeller.choices["tie"].click()
@@ -570,6 +588,16 @@ def test_the_history_never_preselects_a_round_of_a_search(path):
     assert bench.history.attempt.widget.value is None and bench.history.back.layout.display == "none"
 
 
+def test_a_steps_plan_goes_when_the_experiment_changes(path):
+    bench = pl.Workbench(path)
+    run(bench)
+    panel = bench.table.blame
+    panel.offer.children[0].click()
+    assert "new calls" in shown(panel)
+    set_model(bench, "judge", input_cost_per_token="900")
+    assert "new calls" not in shown(panel), "its price is no longer what Run it would pay"
+
+
 def test_one_cases_answers_go_when_the_prompt_changes(path):
     bench = pl.Workbench(path)
     panel = bench.one_case
@@ -647,7 +675,7 @@ def test_labelling_names_sides_needs_no_labels_file_and_stops_at_an_id_with_no_c
     labeller = Labeller(names["current"](), names["LABELS"])
     for _ in range(2):
         labeller.choices["tie"].click()
-        labeller.choices.rest.join()
+        labeller.pager.rest.join()
     assert "two answers" in labeller.message.value and "<article" not in shown(labeller)
     assert labeller.choices["tie"].layout.display == "none"
 
@@ -658,7 +686,7 @@ def test_the_gate_waits_for_its_button_and_makes_a_first_baseline(server, write_
     path = write_experiment(10, judge=server.model("judge"), **keys)
     review = GateReview(path)
     assert "10 new calls" in planned(review) and "does not exist" in shown(review) and server.calls == []
-    review.run_button.click()
+    review.job.buttons[0].click()
     review.job.thread.join()
     review.accept.click()
     assert "does not exist" not in planned(review) and "CI tests the same" in shown(review)
@@ -670,7 +698,7 @@ def test_the_gate_waits_for_its_button_and_makes_a_first_baseline(server, write_
 def test_each_pair_in_the_queue_takes_a_decision_that_lasts(blocked):
     path, gated = blocked
     review = GateReview(path)
-    review.calls["wrong"].click()
+    review.pager.choices["wrong"].click()
     review = GateReview(path)
     assert "This pair: wrong" in shown(review) and "29 undecided" in shown(review)
     review.sliders["min_mean"].widget.value = 0.8

@@ -2,8 +2,7 @@
 
 from promptlab.widgets.gate_review import GateReview
 from promptlab.widgets.labeller import Labeller
-from promptlab.widgets.project import NewExperiment
-from promptlab.widgets.state import unattended
-from promptlab.widgets.workbench import Explorer, Workbench
+from promptlab.widgets.verdicts import Explorer
+from promptlab.widgets.workbench import NewExperiment, Workbench, unattended
 
 __all__ = ["Explorer", "GateReview", "Labeller", "NewExperiment", "Workbench", "unattended"]

@@ -2,9 +2,8 @@
 
 import json
 from datetime import datetime
-from functools import lru_cache, partial
-from pathlib import Path
-from typing import cast
+from functools import partial
+from typing import Literal, cast
 
 import ipywidgets as w
 
@@ -14,20 +13,9 @@ from promptlab.files import StrPath, digest, state_folder, write_atomically
 from promptlab.inputs.experiment import as_experiment
 from promptlab.models.loop import Monitor
 from promptlab.report.page import Block, Cards, Heading, Text
-from promptlab.widgets.parts import (
-    Choices,
-    Exports,
-    Field,
-    Job,
-    Pager,
-    Panel,
-    PlanView,
-    View,
-    captioned,
-    row,
-    visible,
-)
-from promptlab.widgets.state import bench_for
+from promptlab.widgets.bench import BenchPanel, bench_for
+from promptlab.widgets.jobs import Job
+from promptlab.widgets.parts import Exports, Field, Pager, View, row, visible
 from promptlab.workflows.gating import is_current, plan_gate
 
 _CALLS = {"acceptable": "This answer is acceptable", "wrong": "It is wrong"}
@@ -39,75 +27,47 @@ _SLIDERS = {
 }
 
 
-class Decisions:
-    """What the reviewer said of each pair. It holds in later runs, for as long as the answer is the same."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def of(self, run: RegressionRun) -> list[str | None]:
-        said = self._read()
-        return [said.get(key) for key in _keys(run)]
-
-    def add(self, run: RegressionRun, position: int, decision: str) -> None:
-        write_atomically(self._path, json.dumps(self._read() | {_keys(run)[position]: decision}))
-
-    def _read(self) -> dict[str, str]:
-        return json.loads(self._path.read_bytes()) if self._path.exists() else {}
-
-
-@lru_cache(maxsize=1)
-def _keys(run: RegressionRun) -> list[str]:
-    return [digest(pair) for pair in run.queue[["question", "references", "answer"]].to_numpy().tolist()]
-
-
-class GateReview(Panel):
+class GateReview(BenchPanel):
     """The plan, Run, and a run to review: by default the latest. The sliders edit the file."""
 
     def __init__(self, path: StrPath, run: RegressionRun | None = None) -> None:
-        super().__init__()
         experiment = as_experiment(path)
-        self._bench = bench = bench_for(experiment.folder / experiment.name)
-        self._decisions = Decisions(state_folder(experiment.folder) / "reviews" / f"{bench.path.stem}.json")
+        super().__init__(bench_for(experiment.folder / experiment.name))
         if run is None and any(attempt.kind == "gate" for attempt in history(experiment)):
             run = cast(RegressionRun, load_run(experiment, kind="gate"))
-        self.run_button = self.button("Run the gate", lambda: self.job.start(self._run), primary=True)
-        self.job = Job(self, [self.run_button])
-        self.sliders = {
-            key: Field(
-                self, w.FloatSlider(max=1, step=0.01, continuous_update=False), partial(self._set, key)
-            )
-            for key in _SLIDERS
-        }
-        self.plan, self._standing, self._verdict, self._plot = PlanView(), View(), View(), View()
-        self._card, self._accepted, self._question = View(), View(), View()
-        self.pager = Pager(self, self._draw_queue)
-        self.calls = Choices(self, _CALLS, self._decide)
+        self.run = run
+        self._drawn: RegressionRun | None = None
+        self._decisions = state_folder(experiment.folder) / "reviews" / f"{self.bench.path.stem}.json"
+        self.job = Job(self, {"Run the gate": self._run})
+        self.sliders = {}
+        for key, caption in _SLIDERS.items():
+            slider = w.FloatSlider(max=1, step=0.01, continuous_update=False)
+            self.sliders[key] = Field(self, caption, slider, partial(self._set, key), 200, grow=True)
+        self._standing, self._verdict, self._plot = View(), View(), View()
+        self._accepted, self._question = View(), View()
+        self.pager = Pager(self, self._card, "No pair needs reading.")
         self.note = w.Text(placeholder="Why this run is acceptable")
-        self.note.observe(lambda _: self._offer(), "value")
         self.accept = self.button("Accept as the baseline", self._ask)
         self.confirm = self.button("Yes, replace the baseline", self._accept)
         self._second_step = w.VBox([self._question, row(self.confirm, self.button("Cancel", self._offer))])
-        self.exports = Exports(self, bench.stem, lambda: self.run)
-        sliders = (captioned(_SLIDERS[key], field.widget, "1 1 200px") for key, field in self.sliders.items())
-        result = [self._standing, self._verdict, row(*sliders), self._plot, View(Heading("Review queue"))]
-        queue = [row(self.pager.controls, *self.calls.values()), self._card]
-        accepting = [row(captioned("Reviewer's note", self.note), self.accept), self._second_step]
-        self._review = w.VBox([*result, *queue, *accepting, self._accepted])
-        self.lay_out(self.job.controls, self.plan, self._review, self.message, self.exports.controls)
-        self.run = run
-        self._drawn: RegressionRun | None = None
-        bench.reload()
-        self.watch(bench, self._refresh)
+        self.exports = Exports(self, self.bench.stem)
+        result = [self._standing, self._verdict, row(*self.sliders.values()), self._plot]
+        calls = row(self.pager.controls, *self.pager.offer(_CALLS, self._decide))
+        queue = [View(Heading("Review queue")), calls, self.pager.card]
+        note = Field(self, "Reviewer's note", self.note, lambda _: self._offer(), grow=True)
+        self._review = w.VBox([*result, *queue, row(note, self.accept), self._second_step, self._accepted])
+        self.bench.reload()
+        self.lay_out(self.job.controls, self.job.plan, self._review, self.message, self.exports.controls)
 
-    def _refresh(self) -> None:
-        bench = self._bench
-        self.plan.update(self._planned)
+    def refresh(self) -> None:
+        bench = self.bench
+        self.job.replan(self._planned)
+        if self.run:
+            self.run = self.run.with_thresholds(**bench.experiment.thresholds.model_dump())
         visible(self._review, self.run)
-        visible(self.exports.controls, self.run)
+        self.exports.offer(self.run)
         if self.run is None:
             return
-        self.run = self.run.with_thresholds(**bench.experiment.thresholds.model_dump())
         if self.run is not self._drawn:
             self._draw(self.run)
         name = bench.path.name
@@ -120,9 +80,11 @@ class GateReview(Panel):
         for key, field in self.sliders.items():
             field.mirror(getattr(run.thresholds, key))
         self._verdict.show(*run.verdict())
-        self._draw_queue()
+        # A decision holds in later runs, for as long as the answer is the same.
+        pairs = run.queue[["question", "references", "answer"]].to_numpy().tolist()
+        self._keys = list(map(digest, pairs))
+        self.pager.show(range(len(pairs)), self.pager.position)
         self._offer()
-        self.exports.forget()
         if before is None or before.about is not run.about:
             self._plot.show(*run.plot())
             # The run in hand may have been accepted since it was made.
@@ -133,56 +95,51 @@ class GateReview(Panel):
 
     @property
     def _baseline_is_absent(self) -> bool:
-        experiment = self._bench.experiment
+        experiment = self.bench.experiment
         return bool(experiment.baseline_run and not (experiment.folder / experiment.baseline_run).exists())
 
     def _planned(self) -> list[Block]:
-        if self._bench.trouble:
-            return list(self._bench.trouble)
-        blocks = plan_gate(self._bench.experiment).bill()
+        if self.bench.trouble:
+            return list(self.bench.trouble)
+        blocks = plan_gate(self.bench.experiment).bill()
         if self._baseline_is_absent:
-            absent = f"The baseline, {self._bench.experiment.baseline_run}, does not exist."
+            absent = f"The baseline, {self.bench.experiment.baseline_run}, does not exist."
             blocks.append(Text(f"{absent} Restore it, or run the gate and accept a first one.", "warning"))
         return blocks
 
     def _run(self, monitor: Monitor) -> None:
-        self._bench.save_pending()
-        self.run = gate(
-            self._bench.path, baseline=False if self._baseline_is_absent else None, progress=monitor
-        )
+        baseline: Literal[False] | None = False if self._baseline_is_absent else None
+        self.run = gate(self.bench.path, baseline=baseline, progress=monitor)
         self.pager.position = 0
-        self._bench.reload()
+        self.bench.reload()
 
-    def _draw_queue(self) -> None:
-        assert self.run
-        said, at = self._decisions.of(self.run), self.pager
-        at.fit(len(said), "No pair needs reading.")
-        for button in self.calls.values():
-            visible(button, said)
-        lines = []
-        if said:
-            lines.append(Text(f"This pair: {said[at.position] or 'undecided'}. {self._tally()}", "quiet"))
-        self._card.show(*lines, Cards(self.run.cards(at.position, at.position + 1)))
+    def _set(self, key: str, value: float) -> None:
+        thresholds = Experiment.load(self.bench.path).thresholds.model_dump(exclude_unset=True)
+        self.bench.edit(thresholds=thresholds | {key: round(value, 4)})
 
-    def _decide(self, decision: str) -> None:
+    def _stored(self) -> dict[str, str]:
+        return json.loads(self._decisions.read_bytes()) if self._decisions.exists() else {}
+
+    def _said(self) -> list[str | None]:
+        """What the reviewer said of each pair in the queue."""
+        return list(map(self._stored().get, self._keys))
+
+    def _card(self, position: int) -> list[Block]:
         assert self.run
-        self._decisions.add(self.run, self.pager.position, decision)
-        self.pager.position += 1
-        self._draw_queue()
+        said = Text(f"This pair: {self._said()[position] or 'undecided'}. {self._tally()}", "quiet")
+        return [said, Cards(self.run.cards(position, position + 1))]
+
+    def _decide(self, position: int, decision: str) -> None:
+        write_atomically(self._decisions, json.dumps(self._stored() | {self._keys[position]: decision}))
+        self.pager.show(self.pager.items, position + 1)
         self._offer()
 
     def _tally(self) -> str:
         assert self.run
-        said = self._decisions.of(self.run)
-        wrong = [
-            case for case, decision in zip(self.run.queue["id"], said, strict=True) if decision == "wrong"
-        ]
+        said = self._said()
+        wrong = [case for case, call in zip(self.run.queue["id"], said, strict=True) if call == "wrong"]
         counts = f"{said.count('acceptable')} acceptable, {said.count(None)} undecided"
         return f"Of the queue: {counts}; wrong: {listing(wrong)}."
-
-    def _set(self, key: str, value: float) -> None:
-        thresholds = Experiment.load(self._bench.path).thresholds.model_dump(exclude_unset=True)
-        self._bench.edit(thresholds=thresholds | {key: round(value, 4)})
 
     def _offer(self) -> None:
         self.accept.disabled = False
@@ -192,7 +149,7 @@ class GateReview(Panel):
         if self.accept.disabled or self.run is None:
             return  # The second half of a double click.
         decision = self.run.decision
-        if decision == "PASS" and "wrong" not in self._decisions.of(self.run):
+        if decision == "PASS" and "wrong" not in self._said():
             self._accept()
             return
         if not self.note.value.strip():
@@ -205,9 +162,9 @@ class GateReview(Panel):
         if self.accept.disabled or self.run is None:
             return
         # The baseline goes into git, and takes the reviewer's decisions with it.
-        tally = self._tally() if any(self._decisions.of(self.run)) else ""
-        accepted = accept(self._bench.path, self.run, f"{self.note.value} {tally}".strip())
-        self._bench.reload()
+        tally = self._tally() if any(self._said()) else ""
+        accepted = accept(self.bench.path, self.run, f"{self.note.value} {tally}".strip())
+        self.bench.reload()
         self.accept.disabled = True
         visible(self._second_step, False)
         self._show_acceptances(accepted)

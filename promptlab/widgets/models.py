@@ -13,23 +13,24 @@ from promptlab.inputs.experiment import BASELINE
 from promptlab.inputs.settings import Model
 from promptlab.models.budget import price
 from promptlab.report.page import Text
-from promptlab.widgets.parts import Field, Panel, View, captioned, number_in, row, text_box, visible
-from promptlab.widgets.state import Bench
+from promptlab.widgets.bench import Bench, BenchPanel
+from promptlab.widgets.parts import Field, View, as_typed, number_in, row, text_box, visible
 
 _MODEL, _JUDGE = ("model",), ("judge",)
+# Each box's caption, hint and width.
 _NAMING = {
-    "model": ("Model that answers", "local, or provider/model"),
-    "judge": ("Judge", "the same, or another model"),
-    BASELINE: ("Baseline's model", "the same"),
+    "model": ("Model that answers", "local, or provider/model", 280),
+    "judge": ("Judge", "the same, or another model", 280),
+    BASELINE: ("Baseline's model", "the same", 280),
 }
-_CANDIDATE = ("Candidate's model", "the same; or others, with commas")
+_CANDIDATE = ("Candidate's model", "the same; or others, with commas", 280)
 _CONNECTION = {
-    "api_base": ("Address, if you host it", "http://127.0.0.1:8000/v1"),
-    "api_key_env": ("Variable that holds its key", "the usual one"),
+    "api_base": ("Address, if you host it", "http://127.0.0.1:8000/v1", 200),
+    "api_key_env": ("Variable that holds its key", "the usual one", 200),
 }
 _PRICES = {
-    "input_cost_per_token": ("$ per million in", ""),
-    "output_cost_per_token": ("$ per million out", ""),
+    "input_cost_per_token": ("$ per million in", "", 125),
+    "output_cost_per_token": ("$ per million out", "", 125),
 }
 _VERDICTS = {"A reason, then a choice": "reason", "The odds of one token": "probability"}
 
@@ -39,19 +40,14 @@ Written = dict[str, Any]
 class _Row(w.VBox):  # type: ignore[misc]
     """One place in the file that takes a model. Where it has several, each box lists their values."""
 
-    def __init__(self, panel: Panel, bench: Bench, keys: Keys) -> None:
-        self._bench, self._keys = bench, keys
-        self.fields, self._boxes = {}, {}
-        for key, (caption, hint) in {
-            "name": _NAMING.get(keys[0], _CANDIDATE),
-            **_CONNECTION,
-            **_PRICES,
-        }.items():
-            self.fields[key] = Field(panel, text_box(hint), functools.partial(self._set, key))
-            flex = "0 1 280px" if key == "name" else "0 1 125px" if key in _PRICES else "0 1 200px"
-            self._boxes[key] = captioned(caption, self.fields[key].widget, flex)
+    def __init__(self, panel: BenchPanel, keys: Keys) -> None:
+        self._bench, self._keys = panel.bench, keys
+        self.fields = {}
+        boxes = {"name": _NAMING.get(keys[0], _CANDIDATE), **_CONNECTION, **_PRICES}
+        for key, (caption, hint, width) in boxes.items():
+            self.fields[key] = Field(panel, caption, text_box(hint), functools.partial(self._set, key), width)
         title = [Text(str(keys[1]), "quiet")] if keys[0] == "candidates" else []
-        super().__init__([View(*title), row(*self._boxes.values())])
+        super().__init__([View(*title), row(*self.fields.values())])
 
     def mirror(self, entries: Entries) -> None:
         models = _listed(entries[self._keys])
@@ -60,7 +56,7 @@ class _Row(w.VBox):  # type: ignore[misc]
         for key, field in self.fields.items():
             values = [_shown(key, model.get(key)) for model in models]
             field.mirror(values[0] if key != "name" and len(set(values)) == 1 else ", ".join(values))
-            visible(self._boxes[key], key == "name" or (priced if key in _PRICES else hosted))
+            visible(field, key == "name" or (priced if key in _PRICES else hosted))
 
     def _set(self, key: str, text: str) -> None:
         entries, values = Entries(self._bench.path), [value.strip() for value in text.split(",")]
@@ -95,30 +91,28 @@ class _Row(w.VBox):  # type: ignore[misc]
         return models
 
 
-class ModelPanel(Panel):
+class ModelPanel(BenchPanel):
     def __init__(self, bench: Bench) -> None:
-        super().__init__()
-        self._bench = bench
+        super().__init__(bench)
         self.rows: dict[Keys, _Row] = {}
         self._list = w.VBox()
-        self.verdict = Field(self, w.Dropdown(options=_VERDICTS), functools.partial(set_verdict, bench))
-        self._verdict = row(captioned("The judge gives", self.verdict.widget, "0 1 300px"))
-        self.lay_out(self._list, self._verdict)
-        self.watch(bench, self._refresh)
+        ways = w.Dropdown(options=_VERDICTS)
+        self.verdict = Field(self, "The judge gives", ways, functools.partial(set_verdict, bench), 280)
+        self.lay_out(self._list, self.verdict)
 
-    def _refresh(self) -> None:
-        experiment, entries = self._bench.experiment, Entries(self._bench.path)
+    def refresh(self) -> None:
+        experiment, entries = self.bench.experiment, Entries(self.bench.path)
         prompted = [side for side in experiment.sources if experiment.draft(side) is not None]
         if prompted and experiment.baseline is None:
             prompted.insert(0, BASELINE)
         sides = dict.fromkeys((*entries.sides[side], "model") for side in prompted)
         places = [_MODEL, *sides, _JUDGE] if prompted else [_JUDGE]
-        self.rows = {keys: self.rows.get(keys) or _Row(self, self._bench, keys) for keys in places}
+        self.rows = {keys: self.rows.get(keys) or _Row(self, keys) for keys in places}
         for line in self.rows.values():
             line.mirror(entries)
         self._list.children = list(self.rows.values())
         self.verdict.mirror(experiment.judge_model.verdict or "reason")
-        visible(self._verdict, not experiment.judge_model.local)
+        visible(self.verdict, not experiment.judge_model.local)
 
 
 def set_verdict(bench: Bench, verdict: str) -> None:
@@ -162,9 +156,7 @@ def _providers() -> set[str]:
 
 
 def _shown(key: str, value: Any) -> str:
-    if value is None:
-        return ""
-    return f"{float(value) * 1e6:.10g}" if key in _PRICES else str(value)
+    return as_typed(value, 1e6) if key in _PRICES else str(value or "")
 
 
 def _stored(key: str, text: str) -> str | float | None:

@@ -1,10 +1,10 @@
 """The pieces that every panel is built from."""
 
 import base64
-import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -14,13 +14,13 @@ import ipywidgets as w
 import traitlets
 
 from promptlab.errors import PromptlabError, Stopped
-from promptlab.models.loop import Monitor
 from promptlab.redaction import redact_error
 from promptlab.report.html import fragment
 from promptlab.report.page import Block, Text
 from promptlab.widgets.wording import PLACE, with_controls, with_controls_in
 
 DOUBLE_CLICK = 0.5
+_STYLE = files(__package__).joinpath("panel.css").read_text(encoding="utf-8")
 _EXPORTS = {"html": ("Export report", ".html"), "markdown": ("Markdown", ".md"), "csv": ("CSV", ".csv")}
 _LINKED_UP_TO = 3_000_000
 _UNSET = object()
@@ -50,15 +50,14 @@ class Panel(w.VBox):  # type: ignore[misc]
         super().__init__()
         self.add_class("pl-panel")
         self.message = View()
-        self.fields: list[Field] = []
 
     def lay_out(self, *children: w.Widget) -> None:
-        style = w.HTML(f"<style>{_style()}</style>", layout={"display": "none"})
+        style = w.HTML(f"<style>{_STYLE}</style>", layout={"display": "none"})
         if self.message not in children:
             children = (*children, self.message)
         self.children = [style, *children]
 
-    def follow(self, state: traitlets.HasTraits, trait: str | list[str], refresh: Callable[[], None]) -> None:
+    def follow(self, state: traitlets.HasTraits, trait: str, refresh: Callable[[], None]) -> None:
         """Refresh now, and whenever the trait changes."""
 
         def update(_: object = None) -> None:
@@ -67,16 +66,6 @@ class Panel(w.VBox):  # type: ignore[misc]
 
         state.observe(update, trait)
         update()
-
-    def watch(self, bench: traitlets.HasTraits, refresh: Callable[[], None]) -> None:
-        """Mirror an experiment. A message lasts until that changes, or while a box still shows its cause."""
-
-        def forget(_: object) -> None:
-            if not self._pending():
-                self.message.show()
-
-        bench.observe(forget, "edition")
-        self.follow(bench, "readings", refresh)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -90,57 +79,68 @@ class Panel(w.VBox):  # type: ignore[misc]
         except Exception as error:
             self.message.show(Text(redact_error(f"{type(error).__name__}: {error}"), "warning"))
 
-    def save_pending(self) -> None:
-        """Save what a box shows but could not be saved before, or raise why it still cannot."""
-        for field in self._pending():
-            field.store()
-
-    def _pending(self) -> "list[Field]":
-        on_show = set(_descendants(self))
-        return [f for f in self.fields if f.widget in on_show and f.known not in (_UNSET, f.widget.value)]
-
-    def handler(self, action: Callable[[], object]) -> Callable[..., None]:
-        def handle(*_: object) -> None:
-            self.message.show()
-            with self.reporting():
-                action()
-
-        return handle
+    def attempt_to(self, action: Callable[[], object]) -> None:
+        """Do what the user asked for. Any message about it replaces the last one."""
+        self.message.show()
+        with self.reporting():
+            action()
 
     def button(self, label: str, action: Callable[[], object], *, primary: bool = False) -> w.Button:
-        button = w.Button(
-            description=label, button_style="primary" if primary else "", layout={"width": "auto"}
-        )
-        button.on_click(self.handler(action))
+        button = w.Button(description=label, button_style="primary" if primary else "")
+        button.on_click(lambda _: self.attempt_to(action))
         return button
 
+    def unsaved(self) -> "list[Field]":
+        """Its own fields that show a value which could not be saved."""
+        fields = [widget for widget in _on_show(self) if isinstance(widget, Field) and widget.panel is self]
+        return [field for field in fields if field.known not in (_UNSET, field.value)]
+
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        static = "".join(view.value for view in _descendants(self) if isinstance(view, View))
-        return {
-            **super()._repr_mimebundle_(**options),
-            "text/html": static,
-            "text/plain": type(self).__name__,
-        }
+        static = "".join(view.value for view in _on_show(self) if isinstance(view, View))
+        plain = type(self).__name__
+        return {**super()._repr_mimebundle_(**options), "text/html": static, "text/plain": plain}
 
 
-class Field:
-    """An input that mirrors a setting. Only the user's own changes are saved."""
+class Field(w.VBox):  # type: ignore[misc]
+    """An input under its caption. ``save`` is given the user's own changes, and none that ``mirror`` makes.
 
-    def __init__(self, panel: Panel, widget: w.ValueWidget, save: Callable[[Any], object]) -> None:
+    The caption must be our own words: ipywidgets typesets a label's dollar signs.
+    """
+
+    def __init__(
+        self,
+        panel: Panel,
+        caption: str,
+        widget: w.ValueWidget,
+        save: Callable[[Any], object] | None = None,
+        width: int = 240,
+        *,
+        grow: bool = False,
+    ) -> None:
+        super().__init__([w.Label(caption), widget] if caption else [widget])
+        self.add_class("pl-field")
+        self.layout.flex = "1 1 auto" if grow else "0 1 auto"
+        self.layout.width = "auto" if isinstance(widget, w.Checkbox) else f"{width}px"
         self.widget = widget
-        self._save = save
         self.known: Any = _UNSET
+        self.panel = panel
+        self._save = save
         self._filling = False
-        self._changed = panel.handler(self.store)
-        panel.fields.append(self)
-        widget.observe(self._observe, "value")
+        widget.tooltip = widget.tooltip or caption
+        if save:
+            widget.observe(self._changed, "value")
 
-    def _observe(self, _: object) -> None:
-        if not self._filling and self.widget.value != self.known:
-            self._changed()
+    @property
+    def value(self) -> Any:
+        return self.widget.value
+
+    def _changed(self, _: object) -> None:
+        if not self._filling and self.value != self.known:
+            self.panel.attempt_to(self.store)
 
     def store(self) -> None:
-        value, before = self.widget.value, self.known
+        assert self._save
+        value, before = self.value, self.known
         try:
             self._save(value)
         except PromptlabError as error:
@@ -148,7 +148,7 @@ class Field:
                 raise
             raise PromptlabError(f"{self.widget.tooltip}: {PLACE.sub('', str(error))}") from None
         # Saving may have tidied the value, and then the box already shows that.
-        self.known = value if self.known == before else self.widget.value
+        self.known = value if self.known == before else self.value
 
     def mirror(self, value: Any, options: Sequence[Any] | None = None) -> None:
         """Show the stored value. While that stands, whatever the user is typing is left alone."""
@@ -164,154 +164,88 @@ class Field:
 
     def relist(self, options: Sequence[Any]) -> None:
         """Offer these, and keep the choice if it is among them."""
-        self.mirror(self.widget.value if self.widget.value in options else options[0], options)
-
-
-class Job:
-    """Paid work on a thread, with progress and Stop. The click returns at once, so that Stop gets through."""
-
-    def __init__(self, panel: Panel, starters: Sequence[w.Button]) -> None:
-        self._panel = panel
-        self._monitor: Monitor | None = None
-        self.thread: threading.Thread | None = None
-        self.stop_button = panel.button("Stop", self.stop)
-        self.bar = w.IntProgress(layout={"width": "180px"})
-        self.status = View(flex="1 1 240px")
-        self.controls = row(*starters, self.stop_button, self.bar, self.status, middle=True)
-        self._set(None)
-        for button in starters:
-            traitlets.dlink((self.stop_button, "disabled"), (button, "disabled"), lambda idle: not idle)
-
-    @property
-    def running(self) -> bool:
-        return self._monitor is not None
-
-    def start(self, work: Callable[[Monitor], object]) -> None:
-        if not self.running:
-            self._set(monitor := Monitor(self._show))
-            self.status.show(Text("Starting…", "quiet"))
-            self.thread = threading.Thread(target=self._run, args=(work, monitor), daemon=True)
-            self.thread.start()
-
-    def stop(self) -> None:
-        if self._monitor:
-            self._monitor.stop()
-
-    def _run(self, work: Callable[[Monitor], object], monitor: Monitor) -> None:
-        with self._panel.reporting():
-            work(monitor)
-        self.status.show()
-        self._set(None)
-
-    def _set(self, monitor: Monitor | None) -> None:
-        self._monitor = monitor
-        self.bar.value = 0
-        self.bar.layout.visibility = "visible" if monitor else "hidden"
-        self.stop_button.disabled = monitor is None
-
-    def _show(self, monitor: Monitor) -> None:
-        self.bar.value = 100 * monitor.done // max(monitor.total, 1)
-        progress = f"{monitor.done:,} of {monitor.total:,} cases · {monitor.spend}"
-        self.status.show(
-            Text("Stopping, and keeping the replies in flight…" if monitor.stops else progress, "quiet")
-        )
-
-
-class PlanView(View):
-    """What a run would take, worked out on a thread. Only the newest request is shown."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._turn = threading.Lock()
-        self.thread: threading.Thread | None = None
-
-    def update(self, work: Callable[[], Sequence[Block]]) -> None:
-        first = self.thread is None
-        self.thread = threading.Thread(target=self._work, args=(work,), daemon=True)
-        self.thread.start()
-        # The first is waited for, so that a saved notebook shows it.
-        if first:
-            self.thread.join()
-
-    def _work(self, work: Callable[[], Sequence[Block]]) -> None:
-        with self._turn:
-            if self.thread is not threading.current_thread():
-                return
-            try:
-                blocks = work()
-            except PromptlabError as error:
-                blocks = [Text(str(error), "warning")]
-            if self.thread is threading.current_thread():
-                self.show(*blocks)
+        self.mirror(self.value if self.value in options else options[0], options)
 
 
 class Pager:
-    """Previous and Next over some number of cases."""
+    """Items one at a time: the card that ``draw`` gives, Previous and Next, and any choices about it."""
 
-    def __init__(self, panel: Panel, draw: Callable[[], None]) -> None:
+    def __init__(self, panel: Panel, draw: Callable[[Any], Sequence[Block]], nothing: str) -> None:
+        self.items: Sequence[Any] = []
         self.position = 0
+        self.card, self._label = View(), View()
+        self.choices: dict[str, w.Button] = {}
+        self._panel = panel
         self._draw = draw
-        self._back = panel.button("Previous", lambda: self._move(-1))
-        self._on = panel.button("Next", lambda: self._move(1))
-        self._label = View()
+        self._nothing = nothing
+        self._back = panel.button("Previous", lambda: self.show(self.items, self.position - 1))
+        self._on = panel.button("Next", lambda: self.show(self.items, self.position + 1))
         self.controls = row(self._back, self._on, self._label, middle=True)
 
-    def fit(self, total: int, nothing: str) -> None:
-        self.position = max(0, min(self.position, total - 1))
-        self._back.disabled = self.position == 0
-        self._on.disabled = self.position >= total - 1
-        self._label.show(Text(f"{self.position + 1:,} of {total:,}" if total else nothing, "quiet"))
-
-    def _move(self, step: int) -> None:
-        self.position += step
-        self._draw()
-
-
-class Choices(dict[str, w.Button]):
-    """Buttons that label a case. They rest after a click, so that a double click labels only one."""
-
-    def __init__(self, panel: Panel, labels: Mapping[str, str], choose: Callable[[str], None]) -> None:
-        self._choose = choose
+    def offer(self, labels: Mapping[str, str], choose: Callable[[Any, str], None]) -> list[w.Button]:
+        """Buttons that call ``choose`` with the item on show and their choice."""
         for choice, label in labels.items():
-            self[choice] = panel.button(
-                label, functools.partial(self._click, choice), primary=choice != "tie"
-            )
+            click = partial(self._click, choose, choice)
+            self.choices[choice] = self._panel.button(label, click, primary=choice != "tie")
+        return list(self.choices.values())
 
-    def _click(self, choice: str) -> None:
+    def show(self, items: Sequence[Any], position: int = 0) -> None:
+        self.items = items
+        self.position = max(0, min(position, len(items) - 1))
+        self._back.disabled = self.position == 0
+        self._on.disabled = self.position >= len(items) - 1
+        self._label.show(
+            Text(f"{self.position + 1:,} of {len(items):,}" if items else self._nothing, "quiet")
+        )
+        card: Sequence[Block] = []
+        try:
+            if items:
+                card = self._draw(items[self.position])
+        finally:
+            # If this item cannot be shown, the last one must not stay under live buttons.
+            self.card.show(*card)
+            for button in self.choices.values():
+                visible(button, card)
+
+    def _click(self, choose: Callable[[Any, str], None], choice: str) -> None:
+        """The buttons rest after a click, so that a double click decides only one item."""
         # The browser may have sent the second click before it heard that the button is disabled.
-        if self[choice].disabled:
+        if self.choices[choice].disabled or not self.card.value:
             return
         self._disable(True)
         try:
-            self._choose(choice)
+            choose(self.items[self.position], choice)
         finally:
             self.rest = threading.Timer(DOUBLE_CLICK, self._disable, [False])
             self.rest.start()
 
     def _disable(self, disabled: bool) -> None:
-        for button in self.values():
+        for button in self.choices.values():
             button.disabled = disabled
 
 
 class Exports:
-    """Buttons that write a result out, and offer the file for download."""
+    """Buttons that write a result to files that start with ``stem``, and offer the file for download."""
 
-    def __init__(self, panel: Panel, stem: Path, result: Callable[[], Any]) -> None:
+    def __init__(self, panel: Panel, stem: Path) -> None:
         self._stem = stem
-        self._result = result
+        self._result: object = None
         self._done = View()
         self.buttons = {
-            kind: panel.button(label, functools.partial(self._write, kind), primary=kind == "html")
+            kind: panel.button(label, partial(self._write, kind), primary=kind == "html")
             for kind, (label, _) in _EXPORTS.items()
         }
         self.controls = row(*self.buttons.values(), self._done, middle=True).add_class("pl-apart")
 
-    def forget(self) -> None:
+    def offer(self, result: object) -> None:
         """The link holds a copy of the file, which must not outlast the result that it tells of."""
-        self._done.show()
+        if result is not self._result:
+            self._result = result
+            self._done.show()
+        visible(self.controls, result)
 
     def _write(self, kind: str) -> None:
-        result = self._result()
+        result = self._result
         _, suffix = _EXPORTS[kind]
         path = self._stem.with_name(self._stem.name + suffix)
         self._done.show(Text("Writing…", "quiet"))
@@ -325,7 +259,7 @@ class Exports:
             address = f"data:application/octet-stream;base64,{base64.b64encode(content).decode()}"
             self._done.link("Download", download=path.name, href=address)
         # A run on another thread may have ended meanwhile.
-        if self._result() is not result:
+        if self._result is not result:
             self._done.show()
 
 
@@ -334,19 +268,12 @@ def row(*children: w.Widget, middle: bool = False) -> w.HBox:
     return box.add_class("pl-middle") if middle else box
 
 
-def captioned(caption: str, widget: w.Widget, flex: str = "1 1 160px") -> w.VBox:
-    """``caption`` must be our own words: ipywidgets typesets a label's dollar signs."""
-    widget.layout.width = "auto"
-    widget.tooltip = caption
-    return w.VBox([w.Label(caption).add_class("pl-caption"), widget], layout={"flex": flex, "min_width": "0"})
-
-
-def text_box(placeholder: str = "", **layout: str) -> w.Text:
-    return w.Text(placeholder=placeholder, continuous_update=False, layout=layout)
+def text_box(placeholder: str = "", tooltip: str = "") -> w.Text:
+    return w.Text(placeholder=placeholder, tooltip=tooltip, continuous_update=False)
 
 
 def check_box(label: str) -> w.Checkbox:
-    return w.Checkbox(description=label, indent=False, layout={"width": "auto"})
+    return w.Checkbox(description=label, indent=False)
 
 
 def number_in(text: str) -> float | None:
@@ -358,18 +285,18 @@ def number_in(text: str) -> float | None:
     return int(bare) if bare.isdecimal() else float(bare)
 
 
+def as_typed(number: float | None, scale: float = 1) -> str:
+    """A number as a box shows it."""
+    return "" if number is None else f"{float(number) * scale:.10g}"
+
+
 def visible(widget: w.Widget, shown: object) -> None:
     widget.layout.display = None if shown else "none"
 
 
-@functools.cache
-def _style() -> str:
-    return files(__package__).joinpath("panel.css").read_text(encoding="utf-8")
-
-
-def _descendants(widget: w.Widget) -> Iterator[w.Widget]:
-    """Those that are on show."""
+def _on_show(widget: w.Widget) -> Iterator[w.Widget]:
     if widget.layout.display != "none":
         yield widget
-        for child in () if isinstance(widget, w.Accordion) else getattr(widget, "children", ()):
-            yield from _descendants(child)
+        if isinstance(widget, w.Box) and not isinstance(widget, w.Accordion):
+            for child in widget.children:
+                yield from _on_show(child)

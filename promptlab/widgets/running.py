@@ -19,22 +19,11 @@ from promptlab.run.held_back import choose_part
 from promptlab.run.rubric import Rubric
 from promptlab.stats.verdicts import STOP_REASONS
 from promptlab.suggest.diff import word_diff
+from promptlab.widgets.bench import STALE, Bench, BenchPanel, Latest
 from promptlab.widgets.dimensions import store
+from promptlab.widgets.jobs import Job
 from promptlab.widgets.models import ModelPanel, set_verdict
-from promptlab.widgets.parts import (
-    Field,
-    Job,
-    Panel,
-    PlanView,
-    View,
-    captioned,
-    check_box,
-    number_in,
-    row,
-    text_box,
-    visible,
-)
-from promptlab.widgets.state import STALE, Bench
+from promptlab.widgets.parts import Field, View, as_typed, check_box, number_in, row, text_box, visible
 from promptlab.workflows.comparing import try_case
 from promptlab.workflows.runs import drafts, replace_candidate
 
@@ -43,89 +32,79 @@ _CASES_LISTED = 200
 _LIMITS = {"max_cost": "Stop at this cost, in dollars", "max_calls": "Stop after this many calls"}
 
 
-class RunPanel(Panel):
+class RunPanel(BenchPanel):
     """Only Run spends, and it does what the plan on show says."""
 
-    def __init__(self, bench: Bench, *, stop_early: bool | None) -> None:
-        super().__init__()
-        self._bench = bench
-        self._stop_early = stop_early
-        self.run_button = self.button("Run", lambda: self.job.start(self.run), primary=True)
-        self.finish = self.button("Finish the rest", self._finish)
-        self.job = Job(self, [self.run_button, self.finish])
+    def __init__(self, bench: Bench) -> None:
+        super().__init__(bench)
+        self.job = Job(self, {"Run": self.run, "Finish the rest": partial(self.run, whole=True)})
+        self.run_button, self.finish = self.job.buttons
         self.budget = {
-            key: Field(self, text_box("no limit"), partial(self._set_budget, key)) for key in _LIMITS
+            key: self.bind(key, caption, text_box("no limit"), number_in, as_typed, width=200)
+            for key, caption in _LIMITS.items()
         }
-        self.early = Field(self, check_box("Stop early, once the verdicts are settled"), self._set_early)
-        self.hold = Field(
-            self, check_box("Hold some cases back"), lambda on: bench.edit(held_back=on or None)
-        )
-        self.confirm = Field(self, check_box("Confirm on the held-back cases"), self._choose)
-        self.again = Field(self, check_box("Fetch everything again"), self._choose)
+        self.early = Field(self, "", check_box("Stop early, once the verdicts are settled"), self._set_early)
+        self.hold = self.bind("held_back", "", check_box("Hold some cases back"), show=bool)
+        self.confirm = Field(self, "", check_box("Confirm on the held-back cases"), self._choose)
+        self.again = Field(self, "", check_box("Fetch everything again"), self._choose)
         self.by_odds = self.button(
             "The judge mostly flips: go by its odds instead", lambda: set_verdict(bench, "probability")
         )
-        self._prices = w.VBox([bench.panel(ModelPanel)])
-        visible(self._prices, False)
-        self.plan, self._request, self._outcome = PlanView(), View(), View()
+        self._prices = w.VBox([bench.panel(ModelPanel)], layout={"display": "none"})
+        self._request, self._outcome = View(), View()
         self._requests = w.Accordion([self._request], titles=["What the judge is sent"])
         self.lay_out(
-            row(*(captioned(_LIMITS[key], field.widget, "0 1 200px") for key, field in self.budget.items())),
-            row(*(field.widget for field in (self.early, self.hold, self.confirm, self.again))),
+            row(*self.budget.values()),
+            row(self.early, self.hold, self.confirm, self.again),
             self.job.controls,
             self.message,
             self._outcome,
             row(self.by_odds),
-            self.plan,
+            self.job.plan,
             self._prices,
             self._requests,
         )
-        self.watch(bench, self._refresh)
-        self.follow(bench, "result", self._show_outcome)
+        self.follow(bench, "latest", self._show_outcome)
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"confirm": self.confirm.widget.value, "refresh": self.again.widget.value}
+        return {"confirm": self.confirm.value, "refresh": self.again.value}
 
-    def _refresh(self) -> None:
-        experiment, rubric = self._bench.experiment, self._bench.rubric
-        for key, field in self.budget.items():
-            limit = getattr(experiment, key)
-            field.mirror("" if limit is None else f"{limit:.10g}")
+    def refresh(self) -> None:
+        experiment, rubric = self.bench.experiment, self.bench.rubric
         many = rubric is not None and len(rubric.setup.frame) >= STOP_EARLY_FROM
-        self.early.mirror(many if self._stop_early is None else self._stop_early)
-        visible(self.early.widget, experiment.baseline)
-        self.hold.mirror(bool(experiment.held_back))
-        visible(self.confirm.widget, experiment.held_back)
+        self.early.mirror(many if self.bench.stop_early is None else self.bench.stop_early)
+        visible(self.early, experiment.baseline)
+        visible(self.confirm, experiment.held_back)
         if not experiment.held_back:
             self.confirm.mirror(False)
         self._show_outcome()
-        self.plan.update(self._planned)
+        self.job.replan(self._planned)
 
     def _show_outcome(self) -> None:
-        bench = self._bench
-        result = None if bench.stale else bench.result
+        bench = self.bench
+        result = None if bench.stale else bench.comparison
         if bench.stale:
             self._outcome.show(STALE)
         elif result:
             part = [Text("This is on the held-back cases.", "quiet")] if self._confirmed else []
             self._outcome.show(result.banner(), *part, *result.spent())
         else:
-            self._outcome.show(*(bench.scoring.blocks(full=False)[:1] if bench.scoring else []))
+            self._outcome.show(*(bench.latest.blocks(full=False)[:1] if bench.latest else []))
         stopped = result is not None and result.run.scores["sampling"].isin(STOP_REASONS).any()
         visible(self.finish, stopped and not any(self._options.values()))
         visible(self.by_odds, result and result.audit.offers_probability)
 
     @property
     def _confirmed(self) -> bool:
-        latest = self._bench.latest
-        return latest is not None and latest.about.part == "held-back" and not self._bench.stale
+        latest = self.bench.latest
+        return latest is not None and latest.about.part == "held-back" and not self.bench.stale
 
     def _planned(self) -> list[Block]:
         visible(self._requests, False)
-        experiment, rubric = self._bench.experiment, self._bench.rubric
-        if rubric is None:
-            return list(self._bench.trouble)
+        if self.bench.trouble:
+            return list(self.bench.trouble)
+        experiment = self.bench.experiment
         found = (plan if experiment.baseline else plan_score)(experiment, **self._options)
         self._request.show(*found.requests())
         visible(self._requests, found.judge_requests)
@@ -143,105 +122,87 @@ class RunPanel(Panel):
         return blocks
 
     def _choose(self, _: bool) -> None:
-        self.plan.show(Text("Counting the calls…", "quiet"))
-        self._refresh()
+        self.job.plan.show(Text("Counting the calls…", "quiet"))
+        self.refresh()
 
     def _set_early(self, early: bool) -> None:
-        self._stop_early = early
-
-    def _set_budget(self, key: str, text: str) -> None:
-        self._bench.edit(**{key: number_in(text)})
-
-    def _finish(self) -> None:
-        self.job.start(partial(self.run, whole=True))
+        self.bench.stop_early = early
 
     def run(self, monitor: Monitor, *, whole: bool = False) -> None:
-        bench, options = self._bench, self._options
-        bench.save_pending()
+        bench, options = self.bench, self._options
         rubric = bench.rubric or Rubric(bench.path)
         # Suggestions follow the wording, so the next edit could drop the dimension that this run finds worse.
         if rubric.dimensions and not bench.experiment.dimensions:
             store(bench, rubric.dimensions)
         # The held-back cases get one look, so it takes them all.
-        early = self.early.widget.value and not whole and not options["confirm"]
-        result = None
+        early = self.early.value and not whole and not options["confirm"]
+        result: Latest = None
         try:
             if bench.experiment.baseline:
                 result = compare(bench.path, stop_early=early, progress=monitor, **options)
             else:
-                bench.scoring = score(bench.path, progress=monitor, **options)
+                result = score(bench.path, progress=monitor, **options)
             # Left ticked, they would pay again, or wear out the held-back cases, at the next click.
             self.confirm.mirror(False)
             self.again.mirror(False)
         finally:
             bench.reload(result)
-        if bench.latest and bench.latest.calls_failed:
-            raise PromptlabError(bench.latest.outage)
+        if result.calls_failed:
+            raise PromptlabError(result.outage)
 
 
-class OneCasePanel(Panel):
+class OneCasePanel(BenchPanel):
     def __init__(self, bench: Bench) -> None:
-        super().__init__()
-        self._bench = bench
+        super().__init__(bench)
         self._answers = View()
         self._listed: object = None
-        self.case = Field(self, w.Dropdown(), lambda _: self._answers.show())
-        self.job = Job(self, [self.button("Try it on this case", lambda: self.job.start(self._try))])
-        self.lay_out(row(captioned("Case", self.case.widget)), self.job.controls, self.message, self._answers)
-        self.watch(bench, self._refresh)
+        self.case = Field(self, "Case", w.Dropdown(), lambda _: self._answers.show(), 720)
+        self.job = Job(self, {"Try it on this case": self._try})
+        self.lay_out(self.case, self.job.controls, self.message, self._answers)
         self.follow(bench, "edition", self._answers.show)
 
-    def _refresh(self) -> None:
-        if rubric := self._bench.rubric:
-            # Listing thousands of cases again would take most of every edit's time.
-            listed = (
-                self._bench.experiment.held_back,
-                rubric.setup.frame.filter(["id", "input"]).to_numpy().tolist(),
-            )
-            if listed == self._listed:
-                return
+    def refresh(self) -> None:
+        if (rubric := self.bench.rubric) is None:
+            return
+        inputs = rubric.setup.frame.filter(["id", "input"]).to_numpy().tolist()
+        listed = self.bench.experiment.held_back, inputs
+        # Listing thousands of cases again would take most of every edit's time.
+        if listed != self._listed:
             cases = choose_part(rubric.setup, confirm=False).cases[:_CASES_LISTED]
             self._listed = listed
             ids = [case.id for case in cases]
-            chosen = self.case.widget.value
-            self.case.mirror(
-                chosen if chosen in ids else ids[0],
-                [(f"{case.id}: {redact(case.question)[:90]}", case.id) for case in cases],
-            )
+            options = [(f"{case.id}: {redact(case.question)[:90]}", case.id) for case in cases]
+            self.case.mirror(self.case.value if self.case.value in ids else ids[0], options)
 
     def _try(self, monitor: Monitor) -> None:
-        self._bench.save_pending()
-        asked = self._bench.edition, self.case.widget.value
-        found = try_case(self._bench.path, self.case.widget.value, progress=monitor)
-        if asked == (self._bench.edition, self.case.widget.value):
+        asked = self.bench.edition, self.case.value
+        found = try_case(self.bench.path, self.case.value, progress=monitor)
+        if asked == (self.bench.edition, self.case.value):
             self._answers.show(*found.blocks(full=False))
 
 
-class HistoryPanel(Panel):
+class HistoryPanel(BenchPanel):
     def __init__(self, bench: Bench) -> None:
-        super().__init__()
-        self._bench = bench
+        super().__init__(bench)
         self._table, self._diff = View(), View()
-        self.attempt = Field(self, w.Dropdown(), lambda _: self._show_diff())
+        self.attempt = Field(self, "Attempt", w.Dropdown(), lambda _: self._show_diff(), 280)
         self.back = self.button("Go back to this prompt", self._go_back)
         self.promote = self.button("Promote it to baseline", self._promote)
-        self._controls = row(captioned("Attempt", self.attempt.widget, "0 1 280px"), self.back, self.promote)
-        self.lay_out(self._table, self._controls, self.message, self._diff)
-        self.watch(bench, self._refresh)
+        self.lay_out(self._table, row(self.attempt, self.back, self.promote), self.message, self._diff)
 
-    def _refresh(self) -> None:
-        self._history = history(self._bench.experiment)
+    def refresh(self) -> None:
+        self._history = history(self.bench.experiment)
         options: list[tuple[str, int | Path]] = [
             (f"{a.number}: {a.result['decision']}", a.number) for a in reversed(self._history.attempts)
         ]
         rows = []
-        for path in drafts(self._bench.experiment):
+        for path in drafts(self.bench.experiment):
             when = f"{datetime.fromtimestamp(path.stat().st_mtime, UTC):%Y-%m-%d %H:%M} UTC"
             options.append((f"Draft of {when}", path))
             rows.append([read_text(path)[:160], when])
         unrun = [Table(["A draft that was never run", "Set aside"], rows)] if rows else []
         self._table.show(*self._history.blocks(full=False), *unrun)
-        visible(self._controls, options)
+        visible(self.attempt, options)
         if tuple(options) != tuple(self.attempt.widget.options):
             # A search's rounds are edits that it only tried, so none is one click from being the candidate.
             rounds = [attempt.number for attempt in self._history if attempt.kind == "search"]
@@ -249,29 +210,29 @@ class HistoryPanel(Panel):
         self._show_diff()
 
     def _show_diff(self) -> None:
-        chosen = self.attempt.widget.value
-        visible(self.back, chosen)
-        visible(self.promote, isinstance(chosen, int) and self._history[chosen].kind == "comparison")
+        chosen = self.attempt.value
         old = new = None
         if isinstance(chosen, Path):
-            old, new = self._bench.experiment.draft(BASELINE), read_text(chosen)
+            old, new = self.bench.experiment.draft(BASELINE), read_text(chosen)
         elif chosen:
             old, new = self._history[chosen].prompts
         self._diff.show(*([] if old is None or new is None else [Diff(word_diff(old, new))]))
+        visible(self.back, chosen)
+        visible(self.promote, isinstance(chosen, int) and self._history[chosen].kind == "comparison")
 
     def _go_back(self) -> None:
-        chosen = self.attempt.widget.value
+        chosen = self.attempt.value
         if isinstance(chosen, Path):
-            replace_candidate(self._bench.path, read_text(chosen))
+            replace_candidate(self.bench.path, read_text(chosen))
+            self._done("That draft is now the candidate.")
         else:
-            go_back(self._bench.path, chosen)
-        self._done(chosen, "candidate")
+            go_back(self.bench.path, chosen)
+            self._done(f"The prompt of attempt {chosen} is now the candidate.")
 
     def _promote(self) -> None:
-        promote(self._bench.path, self.attempt.widget.value)
-        self._done(self.attempt.widget.value, "baseline")
+        promote(self.bench.path, self.attempt.value)
+        self._done(f"The prompt of attempt {self.attempt.value} is now the baseline.")
 
-    def _done(self, chosen: int | Path, side: str) -> None:
-        self._bench.reload()
-        name = "That draft" if isinstance(chosen, Path) else f"The prompt of attempt {chosen}"
-        self.message.show(Text(f"{name} is now the {side}."))
+    def _done(self, message: str) -> None:
+        self.bench.reload()
+        self.message.show(Text(message))

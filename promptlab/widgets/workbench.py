@@ -1,25 +1,28 @@
-"""The six steps together, or one panel at a time."""
+"""The six steps together, or one panel at a time; and leaving the example for an experiment of one's own."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic
+from urllib.parse import quote
 
 import ipywidgets as w
+from IPython.core.getipython import get_ipython
 
-from promptlab import Comparison, PromptlabError
+from promptlab import PromptlabError
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
 from promptlab.models.loop import Monitor
-from promptlab.widgets.dimensions import DimensionPanel
-from promptlab.widgets.graders import GraderPanel
-from promptlab.widgets.improving import ExplainPanel, ImprovePanel
+from promptlab.report.page import Text
+from promptlab.widgets.bench import Bench, Latest, P, bench_for
+from promptlab.widgets.dimensions import DimensionPanel, GraderPanel
+from promptlab.widgets.jobs import ExplainPanel, ImprovePanel
 from promptlab.widgets.models import ModelPanel
-from promptlab.widgets.parts import Panel
+from promptlab.widgets.parts import Field, Panel, row
 from promptlab.widgets.prompts import PromptPanel
 from promptlab.widgets.running import HistoryPanel, OneCasePanel, RunPanel
-from promptlab.widgets.state import P, Showing, bench_for, unattended
 from promptlab.widgets.verdicts import FailurePanel, TablePanel
-from promptlab.workflows.scoring import Scoring
+from promptlab.workflows.starter import FIRST_NOTEBOOK, OWN, new_experiment
 
-_STEPS: dict[str, type[Panel]] = {
+_STEPS: dict[str, Callable[[Bench], Panel]] = {
     "1 Prompts": PromptPanel,
     "2 Dimensions": DimensionPanel,
     "3 Graders": GraderPanel,
@@ -32,13 +35,14 @@ _STEPS: dict[str, type[Panel]] = {
 class _Shown(Generic[P]):
     """A panel as an attribute. Asking for it reads the files again."""
 
-    def __init__(self, kind: type[P]) -> None:
+    def __init__(self, kind: Callable[[Bench], P]) -> None:
         self._kind = kind
 
     def __get__(self, workbench: "Workbench | None", owner: type) -> P:
         if workbench is None:
             raise AttributeError("A panel belongs to one workbench.")
-        return workbench._panel(self._kind)
+        workbench._bench.reload()
+        return workbench._bench.panel(self._kind)
 
 
 class Workbench:
@@ -71,36 +75,43 @@ class Workbench:
                 f"This experiment differs from {path.name}, which the workbench runs. Edit the file."
             )
         self._bench = bench_for(path)
-        self._stop_early = stop_early
+        self._bench.stop_early = stop_early
 
-    def result(self) -> Comparison | Scoring | None:
+    def result(self) -> Latest:
         """The latest result, at no cost. Where nobody can press Run, as under papermill, it runs first."""
         panel = self.run
         if unattended():
+            self._bench.save_pending()
             panel.run(Monitor())
         return self._bench.latest
-
-    def _panel(self, kind: type[P]) -> P:
-        self._bench.reload()
-        return self._built(kind)
-
-    def _built(self, kind: type[P]) -> P:
-        options = {"stop_early": self._stop_early} if kind is RunPanel else {}
-        return self._bench.panel(kind, **options)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         self._bench.reload()
         whole = Panel()
-        whole.lay_out(w.Tab([self._built(kind) for kind in _STEPS.values()], titles=list(_STEPS)))
+        whole.lay_out(w.Tab([self._bench.panel(kind) for kind in _STEPS.values()], titles=list(_STEPS)))
         return whole._repr_mimebundle_(**options)
 
 
-class Explorer(Panel):
-    """Steps 5 and 6 for any result, such as one from ``analyze``. Exports start with ``stem``."""
+class NewExperiment(Panel):
+    """The new folder has its own notebooks, so nothing needs remembering across a restart."""
 
-    def __init__(self, result: Comparison, stem: str = "report") -> None:
+    def __init__(self) -> None:
         super().__init__()
-        state = Showing(Path(stem).absolute(), result)
-        self.table = TablePanel(state)
-        self.failures = FailurePanel(state)
-        self.lay_out(self.table, self.failures)
+        self.name = w.Text(OWN)
+        self.start = self.button("Start my own experiment", self._start, primary=True)
+        self.lay_out(row(Field(self, "Its folder", self.name), self.start))
+
+    def _start(self) -> None:
+        name = self.name.value.strip()
+        if not name or name.startswith(".") or Path(name).name != name:
+            raise PromptlabError("Its folder: give a plain name, such as refunds.")
+        if not (Path(name, FIRST_NOTEBOOK).exists() and Path(name, "experiment.yaml").exists()):
+            new_experiment(Path(name))
+        self.message.show(Text(f"The folder {name}, beside this notebook, has its own notebooks and files."))
+        self.message.link(f"Open {FIRST_NOTEBOOK}", href=f"{quote(name)}/{FIRST_NOTEBOOK}", target="_blank")
+
+
+def unattended() -> bool:
+    """Whether nobody can press Run. papermill and ``jupyter execute`` tell the kernel that none can type."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    return kernel is not None and not kernel.get_parent().get("content", {}).get("allow_stdin", True)

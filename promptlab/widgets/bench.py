@@ -5,19 +5,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import ipywidgets as w
 import traitlets
-from IPython.core.getipython import get_ipython
 
 from promptlab import Comparison, Experiment, PromptlabError, history, load_run
 from promptlab.files import digest
 from promptlab.inputs.editing import edit
 from promptlab.report.page import Text
 from promptlab.run.rubric import Rubric
-from promptlab.widgets.parts import Panel, View
+from promptlab.widgets.parts import Field, Panel, View
 from promptlab.workflows.runs import labelled
 from promptlab.workflows.scoring import Scoring
 
 P = TypeVar("P", bound=Panel)
+Latest = Comparison | Scoring | None
 
 STALE = Text("Stale: the settings or your code have changed since this run. Run again.", "warning")
 _TYPING_PAUSE = 0.5
@@ -26,19 +27,18 @@ _TYPING_PAUSE = 0.5
 class Showing(traitlets.HasTraits):
     """A result on show. Exports go to files that start with ``stem``."""
 
-    result = traitlets.Instance(Comparison, allow_none=True)
-    scoring = traitlets.Instance(Scoring, allow_none=True)
-    """With no baseline, this takes the place of ``result``."""
+    latest: Latest = traitlets.Any()  # type: ignore[assignment]
+    """A comparison, or with no baseline a scoring."""
 
-    def __init__(self, stem: Path, result: Comparison | None = None) -> None:
-        super().__init__(result=result)
+    def __init__(self, stem: Path, latest: Latest = None) -> None:
+        super().__init__(latest=latest)
         self.stem = stem
         self.standing = View()
         """What to say above a result that is absent or out of date."""
 
     @property
-    def latest(self) -> Comparison | Scoring | None:
-        return self.result or self.scoring
+    def comparison(self) -> Comparison | None:
+        return self.latest if isinstance(self.latest, Comparison) else None
 
 
 class Bench(Showing):
@@ -56,17 +56,17 @@ class Bench(Showing):
         self.rubric: Rubric | None = None
         self.trouble: list[Text] = []
         self.stale = False
-        self.panels: dict[object, Panel] = {}
+        self.stop_early: bool | None = None
         self.lock = threading.RLock()
+        self._panels: dict[object, Panel] = {}
         self._labels_seen: int | None = None
         self._timer: threading.Timer | None = None
 
-    def panel(self, kind: Callable[..., P], **options: Any) -> P:
-        key = (kind, *options.values())
+    def panel(self, kind: Callable[["Bench"], P]) -> P:
         with self.lock:
-            if key not in self.panels:
-                self.panels[key] = kind(self, **options)
-        return cast(P, self.panels[key])
+            if kind not in self._panels:
+                self._panels[kind] = kind(self)
+        return cast(P, self._panels[kind])
 
     def edit(self, **changes: Any) -> None:
         with self.lock:
@@ -76,10 +76,11 @@ class Bench(Showing):
                 self.reload()
 
     def save_pending(self) -> None:
-        """Before a paid run: it must use what the boxes show, such as a budget."""
+        """A paid run must use what the boxes show, such as a budget. Save that, or raise why it cannot be."""
         with self.lock:
-            for panel in list(self.panels.values()):
-                panel.save_pending()
+            for panel in list(self._panels.values()):
+                for field in panel.unsaved():
+                    field.store()
             self.reload()
 
     def reload_soon(self) -> None:
@@ -90,9 +91,9 @@ class Bench(Showing):
         self._timer.daemon = True
         self._timer.start()
 
-    def reload(self, result: Comparison | None = None) -> None:
+    def reload(self, latest: Latest = None) -> None:
         with self.lock:
-            result = result or self.result
+            latest = latest or self.latest
             self.rubric = None
             self.trouble = []
             try:
@@ -100,11 +101,9 @@ class Bench(Showing):
                 try:
                     self.rubric = self._read()
                 finally:
-                    result = self._latest(result) if self.experiment.baseline else None
-                    self.scoring = None if self.experiment.baseline else self._latest_scoring()
+                    latest = self._newest(latest)
             except PromptlabError as error:
                 self.trouble = [Text(str(error), "warning")]
-            latest = result or self.scoring
             self.stale = latest is not None and self.is_stale(latest)
             notes = list(self.trouble)
             if latest is None:
@@ -114,7 +113,7 @@ class Bench(Showing):
             self.standing.show(*notes)
             stamps = [path.stat().st_mtime_ns for path in self.experiment.files if path.exists()]
             self.edition = digest([stamps, latest and latest.about.time])
-            self.result = result
+            self.latest = latest
             self.readings += 1
 
     def _read(self) -> Rubric:
@@ -123,32 +122,58 @@ class Bench(Showing):
         return Rubric(self.experiment)
 
     def is_stale(self, result: Comparison | Scoring) -> bool:
-        if self.rubric is None:
-            return True
-        return self.rubric.is_stale(result.about, alone=isinstance(result, Scoring))
+        return self.rubric is None or self.rubric.is_stale(result.about, alone=isinstance(result, Scoring))
 
-    def _latest_scoring(self) -> Scoring | None:
-        saved = [attempt for attempt in history(self.experiment) if attempt.kind == "scoring"]
-        if not saved or (self.scoring and self.scoring.about.time >= saved[-1].about.time):
-            return self.scoring
-        found = load_run(saved[-1].path)
-        assert isinstance(found, Scoring)
-        return found
-
-    def _latest(self, shown: Comparison | None) -> Comparison | None:
+    def _newest(self, shown: Latest) -> Latest:
         """A cell or the command line may have run it since, and another notebook may have added labels."""
-        attempts = [attempt for attempt in history(self.experiment) if attempt.kind == "comparison"]
+        kind, view = ("comparison", Comparison) if self.experiment.baseline else ("scoring", Scoring)
+        if not isinstance(shown, view):
+            shown = None
+        attempts = [attempt for attempt in history(self.experiment) if attempt.kind == kind]
+        last = attempts[-1] if attempts else None
         path = self.experiment.labels_path
         stamp = path.stat().st_mtime_ns if path.exists() else None
-        last = attempts[-1] if attempts else None
         if last and (shown is None or (shown.path != last.path and shown.about.time < last.about.time)):
-            found = load_run(self.experiment, last.number)
-            assert isinstance(found, Comparison)
-            shown = found
-        elif shown and stamp != self._labels_seen:
+            shown = cast(Latest, load_run(self.experiment, last.number))
+        elif isinstance(shown, Comparison) and stamp != self._labels_seen:
             shown = labelled(shown, self.experiment)
         self._labels_seen = stamp
         return shown
+
+
+class BenchPanel(Panel):
+    """A panel that mirrors an experiment: once it is laid out, each reading of the files refreshes it."""
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__()
+        self.bench = bench
+
+    def refresh(self) -> None:
+        raise NotImplementedError
+
+    def lay_out(self, *children: w.Widget) -> None:
+        super().lay_out(*children)
+        self.follow(self.bench, "edition", self._forget)
+        self.follow(self.bench, "readings", self.refresh)
+
+    def _forget(self) -> None:
+        """A message lasts until the experiment changes, or while a box still shows its cause."""
+        if self.message.value and not self.unsaved():
+            self.message.show()
+
+    def bind(
+        self,
+        key: str,
+        caption: str,
+        widget: w.ValueWidget,
+        read: Callable[[Any], object] = lambda value: value or None,
+        show: Callable[[Any], object] = lambda value: value or "",
+        **size: Any,
+    ) -> Field:
+        """A field for a key of the experiment file. ``read`` turns what it shows into what is stored."""
+        field = Field(self, caption, widget, lambda value: self.bench.edit(**{key: read(value)}), **size)
+        self.follow(self.bench, "readings", lambda: field.mirror(show(getattr(self.bench.experiment, key))))
+        return field
 
 
 # A cell that is run again gets the same panels, so a run in progress keeps its Stop button.
@@ -159,9 +184,3 @@ def bench_for(path: Path) -> Bench:
     if path.resolve() not in _benches:
         _benches[path.resolve()] = Bench(path)
     return _benches[path.resolve()]
-
-
-def unattended() -> bool:
-    """Whether nobody can press Run. papermill and ``jupyter execute`` tell the kernel that none can type."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    return kernel is not None and not kernel.get_parent().get("content", {}).get("allow_stdin", True)
