@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# orjson's Linux build for Python 3.15 needs glibc 2.39, so 3.14 is taken where there is one.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c requirements.lock -e
 
@@ -6,11 +7,10 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 
 install: .venv/installed
 
-# pip fetches torch, since it honours a configured source of the small CPU build. uv is quicker for the rest.
 .venv/runs-the-demo: pyproject.toml requirements.lock
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "promptlab needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "promptlab needs Python 3.14 or later. Name one: make PYTHON=PATH")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-deps -c requirements.lock uv torch
+	$(BIN)/python -m pip install --quiet --no-deps -c requirements.lock uv
 	$(INSTALL) '.[local]'
 	$(BIN)/python -m compileall -q promptlab
 	touch $@

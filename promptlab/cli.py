@@ -118,7 +118,7 @@ def _present(work: Callable[[], Any], inputs: Sequence[Path | None], as_json: bo
 
 
 def _run(
-    work: Callable[["Experiment"], Any],
+    work: Callable[[Experiment], Any],
     file: Path,
     dry_run: bool,
     as_json: bool,
@@ -193,7 +193,7 @@ def init(folder: Path) -> None:
 @_refresh
 @_dask
 def compare(
-    require: "Requirement", stop_early: bool, confirm: bool, refresh: bool, dask: str, **options: Any
+    require: Requirement, stop_early: bool, confirm: bool, refresh: bool, dask: str, **options: Any
 ) -> int:
     """Compare the experiment's candidate with its baseline.
 
@@ -287,7 +287,7 @@ def gate(baseline: Path | None, no_baseline: bool, save: Path | None, dask: str,
     from promptlab.files import check_writable, refuse_overwriting
     from promptlab.workflows import gating
 
-    def work(experiment: "Experiment") -> Any:
+    def work(experiment: Experiment) -> Any:
         if baseline and no_baseline:
             raise click.UsageError("Give --baseline or --no-baseline, not both.")
         if options["dry_run"]:
@@ -373,7 +373,7 @@ def improve(candidate: str | None, out: Path | None, **options: Any) -> int:
     from promptlab.files import check_writable, refuse_overwriting, write_atomically
     from promptlab.workflows.improving import improve, plan_improve
 
-    def work(experiment: "Experiment") -> Any:
+    def work(experiment: Experiment) -> Any:
         if out:
             refuse_overwriting(experiment.files, [out, *map(options.get, _EXPORTS)])
             check_writable(out)

@@ -48,7 +48,7 @@ def test_the_figures_are_scikit_learns():
     found = result.to_dict()["by_dimension"]["team"]
     for side, answers in given.items():
         *wanted, f1, n = metrics.precision_recall_fscore_support(
-            gold, answers, labels=labels, zero_division=0
+            gold, answers, labels=labels, average=None, zero_division=0
         )
         alone = breakdowns(result.run.scores, side)["team"]
         for name, values in zip(["precision", "recall"], wanted, strict=True):

@@ -73,3 +73,11 @@ def test_a_binding_names_the_columns_that_it_passes():
     assert columns(lambda q, plan, other=1: 0) == ["input", "plan"]
     assert columns(lambda town: 0) == columns(lambda answer, town: 0, checks=True) == ["town"]
     assert columns(lambda case: 0) == ["input", "plan", "town"]
+
+
+def test_a_function_may_be_annotated_with_a_type_that_is_not_imported():
+    def answer(question: NotImported) -> str:  # noqa: F821
+        return question
+
+    cases = pl.load_cases([{"input": "Why?"}])
+    assert Binding(answer, cases, "the candidate", checks=False).columns == ["input"]

@@ -60,7 +60,7 @@ class Frame(pd.DataFrame):
     provenance = Provenance()
 
     @property
-    def _constructor(self) -> type["Frame"]:
+    def _constructor(self) -> type[Frame]:
         return Frame
 
     def records(self) -> Iterator[tuple[int, dict[str, Any]]]:

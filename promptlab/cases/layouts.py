@@ -130,7 +130,7 @@ class Arranged:
 
     def _lift(self, layout: Layout, column: str) -> bool:
         places = [place(self._table, index) for index in self._table.index]
-        chats = list(map(as_chat, self._at(layout.chat), places))
+        chats = list(map(as_chat, self._at(layout.chat), places, strict=True))
         if not any(chats):
             return False
         systems, tools = self._system(layout.system), self._at(layout.tools)

@@ -42,7 +42,7 @@ class Output:
     """The whole exchange as a judge reads it, where there is more to it than the text."""
 
     @classmethod
-    def of(cls, case: Case, repeat: int, replies: Sequence[Reply], **fields: Any) -> "Output":
+    def of(cls, case: Case, repeat: int, replies: Sequence[Reply], **fields: Any) -> Output:
         """With the totals of a side's own replies. The variant gives it its name."""
         for name in ("input_tokens", "output_tokens", "cost", "latency"):
             amounts = [getattr(reply, name) for reply in replies]
@@ -75,10 +75,10 @@ class Output:
     def answers(self, case: Case) -> bool:
         return self.text is not None and (bool(self.text.strip()) or case.expects_empty)
 
-    def score(self, value: float | None = None, reason: str | None = None, **more: Any) -> "Score":
+    def score(self, value: float | None = None, reason: str | None = None, **more: Any) -> Score:
         return Score(self.id, self.variant, self.repeat, value, reason, **more)
 
-    def missing(self) -> "Score":
+    def missing(self) -> Score:
         return self.score(error=f"{self.variant}: {self.error}")
 
 

@@ -19,7 +19,7 @@ def arguments_of(call: Mapping[str, Any]) -> dict[str, Any] | None:
     """None if they are not a JSON object."""
     try:
         arguments = json.loads(call["function"]["arguments"].strip() or "{}")
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return arguments if isinstance(arguments, dict) else None
 

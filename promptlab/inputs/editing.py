@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
@@ -19,8 +19,6 @@ from promptlab.files import StrPath, write_atomically
 from promptlab.inputs.entries import Entries
 from promptlab.inputs.experiment import BASELINE, Experiment
 from promptlab.inputs.settings import Settings, plain
-
-T = TypeVar("T")
 
 _HEADED_KEY = re.compile(r"^((?:(?:#.*)?\n)+)(?=(\w+):)", re.MULTILINE)
 
@@ -43,7 +41,7 @@ def set_prompt(path: StrPath, side: str, text: str) -> Experiment:
     return edit(path, **changes) if changes else experiment
 
 
-def rewrite(path: Path, text: str, changes: Mapping[str, Any], check: Callable[[Any], T]) -> T:
+def rewrite[T](path: Path, text: str, changes: Mapping[str, Any], check: Callable[[Any], T]) -> T:
     """Write ``text`` to ``path`` with its top-level keys changed, if ``check`` accepts the result."""
     before = parse_yaml(text, str(path), round_trip=True) or {}
     if not isinstance(before, dict):

@@ -39,7 +39,7 @@ def names_in(text: str) -> list[str]:
     return [name for name in map(str.strip, _BRACES.findall(text)) if _NAME.fullmatch(name)]
 
 
-def filler_for(text: str, cases: Frame, owner: str) -> "PlainFiller | JinjaFiller":
+def filler_for(text: str, cases: Frame, owner: str) -> PlainFiller | JinjaFiller:
     """What fills this text. It is checked against every case before any is filled."""
     if tag := _FOREIGN.search(text):
         raise PromptlabError(

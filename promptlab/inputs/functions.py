@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import threading
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -176,6 +177,11 @@ def _is_source(path: Path, folder: Path) -> bool:
     return path.suffix == ".py" or path.is_dir()
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may name types that are imported only for a type checker."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 class Binding:
     """Calls a function with the values that its parameters name.
 
@@ -186,7 +192,7 @@ class Binding:
     def __init__(self, function: Callable[..., Any], cases: Frame, owner: str, *, checks: bool) -> None:
         self.function = function
         try:
-            parameters = list(inspect.signature(function).parameters.values())
+            parameters = list(signature(function).parameters.values())
         except ValueError:
             parameters = [inspect.Parameter("subject", inspect.Parameter.VAR_POSITIONAL)]
         if not parameters:

@@ -77,7 +77,7 @@ def _system_text(messages: Messages) -> str:
     return " ".join(" ".join(map(message_text, _opening(messages))).split())
 
 
-def case_list(cases: Frame, placed: Iterable[str] = (), expected: Iterable["Template"] = ()) -> list[Case]:
+def case_list(cases: Frame, placed: Iterable[str] = (), expected: Iterable[Template] = ()) -> list[Case]:
     """Cases with no input of their own are shown by the columns that the prompts place.
 
     An empty answer is right where the reference, or one of the ``expected`` texts, is empty.

@@ -188,7 +188,7 @@ def _line(data: Any, path: Sequence[str | int]) -> int | None:
     for step in path:
         try:
             line, data = data.lc.data[step][0] + 1, data[step]
-        except (AttributeError, KeyError, TypeError):
+        except AttributeError, KeyError, TypeError:
             break
     return line
 

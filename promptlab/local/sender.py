@@ -25,7 +25,7 @@ _GRADED_AT_ONCE = 16
 class _Job:
     request: Request
     source: hub.Source
-    reply: "asyncio.Future[Reply]"
+    reply: asyncio.Future[Reply]
 
     @property
     def grades(self) -> bool:
@@ -44,7 +44,7 @@ class _Job:
 
 
 _waiting: dict[str, list[_Job]] = {}
-_workers: set["asyncio.Task[None]"] = set()
+_workers: set[asyncio.Task[None]] = set()
 
 
 class LocalSender:

@@ -10,12 +10,10 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from promptlab.errors import Stopped
 from promptlab.models.budget import Spend
-
-T = TypeVar("T")
 
 _OPEN_FILES = 4096
 _SELDOM = (50_000, 20, 100)
@@ -28,7 +26,7 @@ _starting = threading.Lock()
 class Monitor:
     """A run's progress. ``show`` is called several times a second, on the thread that waits for the run."""
 
-    show: Callable[["Monitor"], None] = lambda monitor: None
+    show: Callable[[Monitor], None] = lambda monitor: None
     done: int = 0
     total: int = 0
     spend: Spend = field(default_factory=Spend)
@@ -83,7 +81,7 @@ def _allow_open_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def run(work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
+def run[T](work: Coroutine[Any, Any, T], monitor: Monitor | None = None) -> T:
     """Wait for ``work``. An interrupt cancels it, waits for its clean-up, and is raised again."""
     loop, monitor = event_loop(), monitor or Monitor()
     ended = threading.Event()
@@ -125,11 +123,11 @@ def run_at_exit(close: Callable[[], Coroutine[Any, Any, Any]]) -> None:
             asyncio.run_coroutine_threadsafe(close(), event_loop()).result(2)
 
 
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
+async def in_thread[T](function: Callable[..., T], *args: Any) -> T:
     return await asyncio.wrap_future(on_thread(function, *args))
 
 
-def on_thread(function: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+def on_thread[T](function: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
     """The thread is a daemon, so that a stuck function cannot block the exit."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
 
@@ -171,7 +169,14 @@ async def call_user(function: Callable[..., Any], *args: Any) -> Any:
         raise
 
 
-async def together(*work: Awaitable[T]) -> list[T]:
+async def shielded[T](work: asyncio.Future[T]) -> T:
+    """Wait for work that goes on if the caller is cancelled. ``asyncio.shield`` would then log its error."""
+    if not work.done():
+        await asyncio.wait([work])
+    return work.result()
+
+
+async def together[T](*work: Awaitable[T]) -> list[T]:
     """Like ``asyncio.gather``, but the first failure cancels the rest and waits for them."""
     if len(work) == 1:
         return [await work[0]]

@@ -3,15 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from promptlab.errors import listing
 from promptlab.models.request import InvalidReply
 from promptlab.redaction import encodable, map_strings, redact
-
-M = TypeVar("M", bound=BaseModel)
 
 _OPENING = re.compile(r'\{\s*"')
 # Maths such as \(x\), and Python's spelling of the three literals.
@@ -45,7 +43,7 @@ def _strict(schema: dict[str, Any], named: Any) -> dict[str, Any]:
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
-def parse(text: str, model: type[M], quoted: Sequence[str] = ()) -> M:
+def parse[M: BaseModel](text: str, model: type[M], quoted: Sequence[str] = ()) -> M:
     """The reply's verdict, which is the model's required fields.
 
     Every verdict in the text must be whole and say the same, and one must not be a copy from ``quoted``.
@@ -65,7 +63,7 @@ def parse(text: str, model: type[M], quoted: Sequence[str] = ()) -> M:
     return verdict
 
 
-def _validated(found: dict[str, Any], model: type[M]) -> M:
+def _validated[M: BaseModel](found: dict[str, Any], model: type[M]) -> M:
     try:
         # An escape can spell half of a surrogate pair, which no file can hold.
         return model.model_validate(map_strings(found, encodable))
@@ -110,7 +108,7 @@ def _verdicts(text: str, keys: Sequence[str]) -> list[dict[str, Any]]:
     while opening := _OPENING.search(text, position):
         try:
             found, position = decoder.raw_decode(text, opening.start())
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             position = opening.end()
             continue
         if found.keys() & keys:

@@ -97,7 +97,7 @@ def read_completion(body: Any, request: Request, cost: float | None = None) -> R
             logprobs=_first_logprobs(choice),
             message=map_strings({"role": "assistant", "content": None} | whole, encodable),
         )
-    except (LookupError, TypeError, AttributeError, ValueError):
+    except LookupError, TypeError, AttributeError, ValueError:
         shown = redact_error(str(body))[:200]
         raise CallError(f"{name} sent no completion: {shown}", "transient", billed=billed) from None
     if finish & _BROKE_OFF:

@@ -52,6 +52,9 @@ def import_litellm() -> Any:
     warnings.filterwarnings("ignore", ".*`ReadOnly` qualifier", UserWarning, "pydantic")
     # It builds each call's coroutine on a thread, so a call that is cancelled early leaves one behind.
     warnings.filterwarnings("ignore", r"coroutine '\w+\.(a|async_)completion\w*' was never", RuntimeWarning)
+    # The first use of this registers its own clean-up, which closes clients on the wrong loop. Ours must be
+    # registered later, to run first.
+    _ = litellm.in_memory_llm_clients_cache
     atexit.register(loop.run_at_exit, litellm.close_litellm_async_clients)
     return litellm
 
@@ -64,7 +67,7 @@ def _loading() -> Future[Any]:
 async def loaded() -> None:
     """Wait for an import of litellm that is under way. Two threads that import one package can fail."""
     if _loading.cache_info().currsize and not _loading().done():
-        await asyncio.shield(asyncio.wrap_future(_loading()))
+        await loop.shielded(asyncio.wrap_future(_loading()))
 
 
 def prepare(model: Model) -> None:
@@ -154,7 +157,7 @@ async def send(request: Request) -> Reply:
             f"{model.name} did not reply within {request.timeout:g} s. If it is slow, raise its `timeout`."
         )
         raise CallError(message, "timeout") from None
-    except (CallError, PromptlabError):
+    except CallError, PromptlabError:
         raise
     except Exception as error:
         # The original can hold the key, so it is not chained.

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
@@ -19,7 +19,7 @@ from promptlab.inputs.settings import Model
 from promptlab.models.budget import Budget, Usage, price
 from promptlab.models.cache import Cache
 from promptlab.models.limits import RETRIES, Endpoint, Slot, back_off
-from promptlab.models.loop import Monitor, in_thread, together
+from promptlab.models.loop import Monitor, in_thread, shielded, together
 from promptlab.models.replies import parse
 from promptlab.models.request import TIMEOUT, CallError, InvalidReply, Reply, Request, Sender, endpoint
 from promptlab.models.senders import loaded
@@ -27,8 +27,6 @@ from promptlab.models.transport import Cluster, Direct
 from promptlab.models.waiting import claim
 from promptlab.redaction import redact, treat_as_secret
 
-T = TypeVar("T")
-R = TypeVar("R")
 Schema = type[BaseModel] | None
 
 STRICTER = (
@@ -130,7 +128,7 @@ class Session:
                 self.cache.note("level", digest(address), known.level.next_start)
         self.usage.save()
 
-    async def each(self, items: Sequence[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
+    async def each[T, R](self, items: Sequence[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
         """Do the work for every item, and once more at the end for those whose calls failed in passing."""
         results: dict[int, R] = {}
         if self._models:
@@ -235,7 +233,7 @@ class Session:
     async def _prepared(self) -> None:
         """Check every model before the first call, so that a missing key for the judge costs no answers."""
         self._ready = self._ready or asyncio.ensure_future(in_thread(self._prepare))
-        await asyncio.shield(self._ready)
+        await shielded(self._ready)
 
     def _prepare(self) -> None:
         if self._dask:
@@ -296,9 +294,9 @@ class Session:
         task = asyncio.ensure_future(self._paid(known, request, schema, slot, reserved))
         self._in_flight[task] = request
         task.add_done_callback(self._landed)
-        return await asyncio.shield(task)
+        return await shielded(task)
 
-    def _landed(self, task: "asyncio.Task[Reply]") -> None:
+    def _landed(self, task: asyncio.Task[Reply]) -> None:
         del self._in_flight[task]
         if not task.cancelled():
             task.exception()  # Its caller may be gone, and asyncio would log the error as lost.

@@ -58,7 +58,7 @@ class Table:
     rows: Sequence[Sequence[str | Badge]]
 
     @classmethod
-    def of(cls, records: Sequence[Mapping[Any, Any]], formats: Mapping[str, str]) -> "Table":
+    def of(cls, records: Sequence[Mapping[Any, Any]], formats: Mapping[str, str]) -> Table:
         """Each heading has a format, such as "{wins:,} of {n:,}". A column with no figure is left out."""
         columns = {}
         for heading, template in formats.items():

@@ -57,7 +57,7 @@ class RunInfo:
     """Whether the experiment holds cases back, and this run was not on them."""
 
     @classmethod
-    def read(cls, saved: dict[str, Any]) -> "RunInfo":
+    def read(cls, saved: dict[str, Any]) -> RunInfo:
         """Where a run has one ``model``, it answered for every side that has a prompt."""
         fields = {key: value for key, value in saved.items() if key != "model"}
         if saved.get("model"):

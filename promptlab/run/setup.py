@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 
@@ -40,8 +40,6 @@ from promptlab.run.engine import Engine
 from promptlab.run.exchange import exchange_settings
 from promptlab.run.record import Run, RunInfo
 from promptlab.run.variants import ColumnSolver, Variant, build_variant
-
-T = TypeVar("T")
 
 # These shape how replies are fetched, and not what they say.
 _DELIVERY = {"timeout", "concurrency", "rpm", "tpm", "api_key_env"}
@@ -213,7 +211,7 @@ class Setup:
             notes.append(f"Unused columns: {listing(unused)}. Only the experiment's dimensions are checked.")
         return notes
 
-    def call(
+    def call[T](
         self,
         work: Callable[[Session], Awaitable[T]],
         models: Sequence[Model],

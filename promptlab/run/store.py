@@ -33,7 +33,7 @@ class Saved:
     result: dict[str, Any]
     settings: dict[str, Any]
     labels: Frame | None = None
-    baseline: "Saved | None" = None
+    baseline: Saved | None = None
     content: str = field(default="")
     """A hash by which an identical rerun is recognised."""
 

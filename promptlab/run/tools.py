@@ -1,7 +1,6 @@
 """What a tool call gets back: a cell, a text, the result of the user's function, or an error."""
 
 import asyncio
-import inspect
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -13,7 +12,7 @@ from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean, listing
 from promptlab.graders.transcript import arguments_of
 from promptlab.inputs.experiment import Experiment
-from promptlab.inputs.functions import Importer
+from promptlab.inputs.functions import Importer, signature
 from promptlab.inputs.prompts import Case, Template, as_read
 from promptlab.models.loop import call_user
 from promptlab.models.request import TIMEOUT, Reply
@@ -30,7 +29,7 @@ def defined_tools(experiment: Experiment, side: str) -> dict[str, dict[str, Any]
         # Those of another type, such as a web search, are run by the provider.
         functions = [tool["function"] for tool in tools if tool["type"] == "function"]
         return {function["name"]: function for function in functions}
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise PromptlabError(
             f"{experiment.name}: list the model's `tools` as {{type: function, function: {{name: ...}}}}."
         ) from None
@@ -121,11 +120,11 @@ def _validator(schema: Any, owner: str) -> Any:
 
 def _takes_case(function: Callable[..., Any], schema: Mapping[str, Any], owner: str) -> bool:
     """A function that does not fit its tool would fail both sides alike, and so pass for a tie."""
-    signature, names = inspect.signature(function), list(schema.get("properties", []))
-    extra = ["case"] if "case" in signature.parameters and "case" not in names else []
+    takes, names = signature(function), list(schema.get("properties", []))
+    extra = ["case"] if "case" in takes.parameters and "case" not in names else []
     try:
         if "properties" in schema:
-            signature.bind(**dict.fromkeys(names + extra))
+            takes.bind(**dict.fromkeys(names + extra))
     except TypeError as error:
         raise PromptlabError(
             f"{owner}: the function does not fit the tool ({error}). Name its parameters as the tool does "

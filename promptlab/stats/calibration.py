@@ -28,9 +28,7 @@ class Calibration:
     seed: int = 0
 
     @classmethod
-    def of(
-        cls, judge: "pd.Series[str]", people: "pd.Series[str]", n_resamples: int, seed: int
-    ) -> "Calibration":
+    def of(cls, judge: pd.Series[str], people: pd.Series[str], n_resamples: int, seed: int) -> Calibration:
         """From the two outcomes of each case; ``people`` is null where there is no label."""
         said, truth = (
             np.array([(side == o).to_numpy() for o in OUTCOMES], float) for side in (judge, people)
@@ -56,7 +54,7 @@ class Calibration:
 
     @property
     def preference(self) -> float:
-        others = self.unlabelled / max(self.unlabelled.sum(), 1)
+        others = self.unlabelled / max(int(self.unlabelled.sum()), 1)
         return float(self._corrected(self.confusion / self.n_labels, others))
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:

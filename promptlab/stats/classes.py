@@ -12,7 +12,7 @@ PARTS_ALPHA = 0.05
 _STEPS = 12
 
 
-def class_figures(gold: "pd.Series[str]", given: "pd.Series[str]") -> pd.DataFrame:
+def class_figures(gold: pd.Series[str], given: pd.Series[str]) -> pd.DataFrame:
     """A row for each class in ``gold``. One that is never given has a precision of 0."""
     hits = (gold == given).groupby(gold).sum()
     wanted, offered = gold.value_counts(), given.value_counts().reindex(hits.index, fill_value=0)

@@ -53,8 +53,8 @@ def worst(checks: list[Check]) -> Outcome:
 
 
 def run_checks(
-    scores: "pd.Series[float]",
-    baseline: "pd.Series[float] | None",
+    scores: pd.Series[float],
+    baseline: pd.Series[float] | None,
     limits: Limits,
     recovered: Collection[str] = (),
 ) -> list[Check]:
@@ -74,14 +74,14 @@ def run_checks(
     return [*checks, *_lost(scores, baseline, limits, recovered)]
 
 
-def fallen(scores: "pd.Series[float]", baseline: "pd.Series[float]", limits: Limits) -> list[str]:
+def fallen(scores: pd.Series[float], baseline: pd.Series[float], limits: Limits) -> list[str]:
     """The questions that were acceptable, and are now much lower."""
     before = baseline.reindex(scores.index)
     fell = (before >= limits.acceptable_variance) & (before - scores >= FALL - ROUNDING)
     return scores.index[fell].tolist()
 
 
-def _alone(new: "pd.Series[float]", missing: int, limits: Limits) -> Iterator[Check]:
+def _alone(new: pd.Series[float], missing: int, limits: Limits) -> Iterator[Check]:
     n = len(new)
     outcome: Outcome = "COULD_NOT_EVALUATE" if n < MIN_CASES else "PASS"
     reason = f"Only {n} pairs were scored; the gate needs {MIN_CASES}."
@@ -103,7 +103,7 @@ def _alone(new: "pd.Series[float]", missing: int, limits: Limits) -> Iterator[Ch
         yield Check("Drifted pairs", f"{flagged}", f"at most {limits.max_flagged}", outcome, reason)
 
 
-def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -> Iterator[Check]:
+def _against(new: pd.Series[float], old: pd.Series[float], limits: Limits) -> Iterator[Check]:
     shared = new.index.intersection(old.index).sort_values()
     outcome: Outcome = "COULD_NOT_EVALUATE" if len(shared) < MIN_CASES else "PASS"
     reason = f"The baseline shares only {len(shared)} scored questions with this run. Accept a newer run."
@@ -127,7 +127,7 @@ def _against(new: "pd.Series[float]", old: "pd.Series[float]", limits: Limits) -
 
 
 def _lost(
-    scores: "pd.Series[float]", baseline: "pd.Series[float]", limits: Limits, recovered: Collection[str]
+    scores: pd.Series[float], baseline: pd.Series[float], limits: Limits, recovered: Collection[str]
 ) -> Iterator[Check]:
     gone = int((~baseline.index.isin(scores.index)).sum())
     outcome: Outcome = "REVIEW" if too_many_missing(gone, len(baseline) - gone) else "PASS"
@@ -142,7 +142,7 @@ def _lost(
 
 def _shape(before: Floats, after: Floats, limits: Limits) -> Iterator[Check]:
     """KS and the spread. Unless ``chance`` is 1, they count only for the worse, and beyond luck."""
-    ks, growth = ks_gap(before, after)[0], after.std(ddof=1) - before.std(ddof=1)
+    ks, growth = ks_gap(before, after)[0], float(after.std(ddof=1) - before.std(ddof=1))
     shifted, wider = _over(ks, limits.max_ks), _over(growth, limits.max_std_increase)
     unless = "" if limits.chance == 1 else ", or no worse than chance"
     if unless and (shifted or wider):
@@ -163,7 +163,7 @@ def _shape(before: Floats, after: Floats, limits: Limits) -> Iterator[Check]:
 
 
 def dimension_check(
-    name: str, scores: pd.DataFrame, before: "pd.Series[float]", *, required: bool, floor: float | None
+    name: str, scores: pd.DataFrame, before: pd.Series[float], *, required: bool, floor: float | None
 ) -> Check:
     """One pass-or-fail dimension. ``before`` has the baseline's scores on it by question id, if any."""
     rate = PassRate(floor).estimate(scores)

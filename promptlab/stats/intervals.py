@@ -35,7 +35,7 @@ class Counts(NamedTuple):
     """The wins short of 1 and the losses short of 0: each value, and how many have it."""
 
     @classmethod
-    def of(cls, values: Floats) -> "Counts":
+    def of(cls, values: Floats) -> Counts:
         lean = (values[~np.isnan(values)] - 0.5).round(DIGITS)
         between = lean[(lean != 0) & (abs(lean) != 0.5)]
         # Values that are all but equal are pooled at their mean, so a draw costs the same for any number.
@@ -60,7 +60,7 @@ class Counts(NamedTuple):
         whole = [self.wins - sizes[levels > 0.5].sum(), self.ties, self.losses - sizes[levels < 0.5].sum()]
         return np.append(LEVELS, levels), np.append(np.add(whole, prior), sizes)
 
-    def mirrored(self) -> "Counts":
+    def mirrored(self) -> Counts:
         partial = tuple((round(1 - level, DIGITS), size) for level, size in reversed(self.partial))
         return Counts(self.losses, self.ties, self.wins, partial)
 

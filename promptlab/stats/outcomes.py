@@ -27,7 +27,8 @@ class _Groups:
         known = ~np.isnan(values) & among
         total = np.bincount(self.codes[known], values[known], len(self.firsts))
         count = np.bincount(self.codes[known], minlength=len(self.firsts))
-        return total / np.where(count > 0, count, np.nan)
+        means: Floats = total / np.where(count > 0, count, np.nan)
+        return means
 
     def any(self, flags: Flags) -> Flags:
         return np.bincount(self.codes[flags], minlength=len(self.firsts)) > 0
@@ -55,7 +56,7 @@ def case_outcomes(scores: pd.DataFrame, candidate: str, baseline: str) -> pd.Dat
     each = _by_repeat(scores, repeats, ours)
     cases = _Groups(case[repeats.firsts])
 
-    frame = scores[["id", "dimension", "unit"]].iloc[repeats.firsts[cases.firsts]].reset_index(drop=True)
+    frame = scores[["id", "dimension", "unit"]].take(repeats.firsts[cases.firsts]).reset_index(drop=True)
     value = cases.mean(each["value"]).round(DIGITS)
     frame["outcome"] = np.select([value > 0.5, value == 0.5, value < 0.5], ["win", "tie", "loss"], "missing")
     frame["value"] = value

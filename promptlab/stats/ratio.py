@@ -31,7 +31,7 @@ def ratio_interval(old: Floats, new: Floats) -> Callable[[float], tuple[float, f
     if variance < 1e-24:
         return lambda alpha: (float(np.exp(centre)), float(np.exp(centre)))
     # Where a few slow or dear cases make up the variance, it is known as poorly as from those few.
-    freedom = min(n - 1, variance**2 / (spread**4).sum())
+    freedom = min(n - 1, variance**2 / float((spread**4).sum()))
 
     def interval(alpha: float) -> tuple[float, float]:
         reach = stdtrit(freedom, 1 - alpha) * np.sqrt(variance * (n - 1) / n)
@@ -41,7 +41,7 @@ def ratio_interval(old: Floats, new: Floats) -> Callable[[float], tuple[float, f
     return interval
 
 
-def _ratio(old: Floats, new: Floats) -> Floats:
+def _ratio(old: Floats | np.floating, new: Floats | np.floating) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.asarray(np.nan_to_num(np.divide(new, old), nan=1)).clip(1 / _LARGEST, _LARGEST)
 

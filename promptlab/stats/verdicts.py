@@ -95,7 +95,7 @@ class Tally:
     n_one_order: int = 0
 
     @classmethod
-    def of(cls, outcomes: pd.DataFrame) -> "Tally":
+    def of(cls, outcomes: pd.DataFrame) -> Tally:
         values = outcomes["value"]
         by_case = counts = Counts.of(values.to_numpy(float))
         if not outcomes["unit"].is_unique:
@@ -286,7 +286,7 @@ def find(outcomes: pd.DataFrame, metric: Preference) -> Finding:
 
 
 def _correct(
-    outcomes: pd.DataFrame, unseen: "pd.Series[bool]", tally: Tally, metric: Preference
+    outcomes: pd.DataFrame, unseen: pd.Series[bool], tally: Tally, metric: Preference
 ) -> tuple[Calibration | None, Estimate | None]:
     if "label" not in outcomes or outcomes["label"][~unseen].isna().all():
         return None, None

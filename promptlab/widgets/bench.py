@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import ipywidgets as w
 import traitlets
@@ -17,7 +17,6 @@ from promptlab.widgets.parts import Field, Panel, View
 from promptlab.workflows.runs import labelled
 from promptlab.workflows.scoring import Scoring
 
-P = TypeVar("P", bound=Panel)
 Latest = Comparison | Scoring | None
 
 STALE = Text("Stale: the settings or your code have changed since this run. Run again.", "warning")
@@ -62,7 +61,7 @@ class Bench(Showing):
         self._labels_seen: int | None = None
         self._timer: threading.Timer | None = None
 
-    def panel(self, kind: Callable[["Bench"], P]) -> P:
+    def panel[P: Panel](self, kind: Callable[[Bench], P]) -> P:
         with self.lock:
             if kind not in self._panels:
                 self._panels[kind] = kind(self)

@@ -72,7 +72,7 @@ def change(bench: Bench, name: str, **changes: Any) -> None:
 
 
 class _DimensionRow(w.VBox):  # type: ignore[misc]
-    def __init__(self, panel: "DimensionPanel", name: str) -> None:
+    def __init__(self, panel: DimensionPanel, name: str) -> None:
         self.ticked = Field(panel, "", check_box(""), partial(panel.tick, name))
         self.name = Field(panel, "", text_box(tooltip="Its name"), partial(panel.rename, name), 190)
         sentence = text_box(tooltip="A good answer…")

@@ -90,7 +90,7 @@ class Panel(w.VBox):  # type: ignore[misc]
         button.on_click(lambda _: self.attempt_to(action))
         return button
 
-    def unsaved(self) -> "list[Field]":
+    def unsaved(self) -> list[Field]:
         """Its own fields that show a value which could not be saved."""
         fields = [widget for widget in _on_show(self) if isinstance(widget, Field) and widget.panel is self]
         return [field for field in fields if field.known not in (_UNSET, field.value)]

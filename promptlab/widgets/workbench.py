@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 from urllib.parse import quote
 
 import ipywidgets as w
@@ -12,7 +12,7 @@ from promptlab import PromptlabError
 from promptlab.inputs.experiment import ExperimentLike, as_experiment
 from promptlab.models.loop import Monitor
 from promptlab.report.page import Text
-from promptlab.widgets.bench import Bench, Latest, P, bench_for
+from promptlab.widgets.bench import Bench, Latest, bench_for
 from promptlab.widgets.dimensions import DimensionPanel, GraderPanel
 from promptlab.widgets.jobs import ExplainPanel, ImprovePanel
 from promptlab.widgets.models import ModelPanel
@@ -32,13 +32,13 @@ _STEPS: dict[str, Callable[[Bench], Panel]] = {
 }
 
 
-class _Shown(Generic[P]):
+class _Shown[P: Panel]:
     """A panel as an attribute. Asking for it reads the files again."""
 
     def __init__(self, kind: Callable[[Bench], P]) -> None:
         self._kind = kind
 
-    def __get__(self, workbench: "Workbench | None", owner: type) -> P:
+    def __get__(self, workbench: Workbench | None, owner: type) -> P:
         if workbench is None:
             raise AttributeError("A panel belongs to one workbench.")
         workbench._bench.reload()

@@ -61,7 +61,7 @@ class Blame(Result):
 
     @property
     def calls_failed(self) -> bool:
-        return any(map(too_many_missing, self.edits["n_missing"], self.edits["n"]))
+        return any(map(too_many_missing, self.edits["n_missing"], self.edits["n"], strict=True))
 
     @property
     def conclusion(self) -> str:

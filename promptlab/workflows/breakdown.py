@@ -18,7 +18,7 @@ _MOST_PLOTTED = 20
 _FIGURES = {"Precision": "precision", "Recall": "recall", "Pass rate": "pass_rate"}
 
 
-def breakdowns(scores: pd.DataFrame, candidate: str, baseline: str | None = None) -> dict[str, "Breakdown"]:
+def breakdowns(scores: pd.DataFrame, candidate: str, baseline: str | None = None) -> dict[str, Breakdown]:
     """One for each dimension that has classes or fields, from the scores of one pair or of one side."""
     if "metadata" not in scores:
         return {}
@@ -76,7 +76,7 @@ class Breakdown:
             table["verdict"] = self._verdicts(at_worst=False)
         return table
 
-    def _verdicts(self, *, at_worst: bool) -> "pd.Series[str]":
+    def _verdicts(self, *, at_worst: bool) -> pd.Series[str]:
         old, new = self.marks.values()
         both = old.merge(new, how="outer", on=["part", *_KEYS], suffixes=("_old", "_new"))
         if at_worst:

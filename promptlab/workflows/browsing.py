@@ -180,7 +180,7 @@ class Browser(Casebook):
         rows = rows.assign(outcome=rows["outcome"].where(rows["label"].isna(), rows["label"]))
         safe = rows["dimension"].map({name: finding.safe for name, finding in findings.items()})
         preference = rows["dimension"].map({name: finding.final.value for name, finding in findings.items()})
-        return rows.iloc[np.lexsort(np.array([preference, safe, ~rows["ungraded"], ~rows["failed"]], float))]
+        return rows.take(np.lexsort(np.array([preference, safe, ~rows["ungraded"], ~rows["failed"]], float)))
 
     def select(
         self,
@@ -236,13 +236,13 @@ class Browser(Casebook):
             table[name] = [self._cases[case].get(column) for case in ids]
         return table
 
-    def values(self, column: str) -> "pd.Series[str]":
+    def values(self, column: str) -> pd.Series[str]:
         """A case column as text, by case id."""
         assert self._run.cases is not None
         cells = _rows(self._run.cases, "id", column)
         return pd.Series({case: as_text(value).strip() or "(blank)" for case, value in cells})
 
-    def slices(self, name: str) -> "Slices":
+    def slices(self, name: str) -> Slices:
         result = self._result
         if result.cases is None:
             raise PromptlabError("Slices need the cases. Pass them to analyze(), as cases=.")

@@ -80,11 +80,11 @@ class Comparison(Pair):
     """What the run was asked to show, and so what its JUnit file tests."""
 
     @classmethod
-    def opened(cls, saved: "Saved", **more: Any) -> "Comparison":
+    def opened(cls, saved: Saved, **more: Any) -> Comparison:
         settings: dict[str, Any] = saved.settings | {"candidates": tuple(saved.settings["candidates"])}
         return cls(saved.run, labels=saved.labels, recorded=saved.result, **settings, **more)
 
-    def to_saved(self, content: str) -> "Saved":
+    def to_saved(self, content: str) -> Saved:
         from promptlab.run.store import Saved
 
         settings = {name: getattr(self, name) for name in _SETTINGS}
@@ -95,16 +95,16 @@ class Comparison(Pair):
         title = f"Prompt comparison: {self.candidate} against {self.baseline}"
         return f"{title} · {self.about.experiment}" if self.about.experiment else title
 
-    def __getitem__(self, candidate: str) -> "Comparison":
+    def __getitem__(self, candidate: str) -> Comparison:
         check_known("candidate", candidate, self.by_candidate)
         return self.by_candidate[candidate]
 
     @cached_property
-    def by_candidate(self) -> dict[str, "Comparison"]:
+    def by_candidate(self) -> dict[str, Comparison]:
         names = self.candidates or (self.candidate,)
         return {name: self if name == self.candidate else replace(self, candidate=name) for name in names}
 
-    def leader(self) -> "Comparison":
+    def leader(self) -> Comparison:
         """The candidate that is most fit to ship. For "no-worse", that is the cheapest that is safe."""
 
         def standing(result: Comparison) -> tuple[bool, bool, float, int, float]:

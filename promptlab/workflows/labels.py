@@ -44,7 +44,7 @@ class MatchedLabels:
         return self.picked | self.drawn
 
 
-def label_column(outcomes: pd.DataFrame, labels: Mapping[Key, str]) -> "pd.Series[Any]":
+def label_column(outcomes: pd.DataFrame, labels: Mapping[Key, str]) -> pd.Series[Any]:
     keys = zip(outcomes["dimension"], outcomes["id"], strict=True)
     return pd.Series([labels.get(key) for key in keys], outcomes.index, dtype=object)
 
@@ -176,7 +176,7 @@ def _outcomes(votes: Iterable[_Vote]) -> dict[Key, str]:
             balances[vote.key] += vote.value
         else:
             balances[vote.key] = vote.value
-    return {key: _OUTCOMES[np.sign(balance)] for key, balance in balances.items()}
+    return {key: _OUTCOMES[int(np.sign(balance))] for key, balance in balances.items()}
 
 
 def _unbroken(

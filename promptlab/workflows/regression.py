@@ -46,12 +46,12 @@ class RegressionRun(Result):
 
     thresholds: Thresholds
     judge_prompt_hash: str = ""
-    baseline: "RegressionRun | None" = None
+    baseline: RegressionRun | None = None
     acceptances: list[dict[str, str]] = field(default_factory=list)
     """Each time that it became the baseline: when, the reviewer's note, and the decision that it cleared."""
 
     @classmethod
-    def opened(cls, saved: Saved, **more: Any) -> "RegressionRun":
+    def opened(cls, saved: Saved, **more: Any) -> RegressionRun:
         settings: dict[str, Any] = saved.settings | {"thresholds": Thresholds(**saved.settings["thresholds"])}
         baseline = cls.opened(saved.baseline) if saved.baseline else None
         return cls(saved.run, baseline=baseline, recorded=saved.result, **settings, **more)
@@ -73,7 +73,7 @@ class RegressionRun(Result):
     def accepted(self) -> dict[str, str] | None:
         return self.acceptances[-1] if self.acceptances else None
 
-    def with_thresholds(self, **changes: float | None) -> "RegressionRun":
+    def with_thresholds(self, **changes: float | None) -> RegressionRun:
         """The same scores, decided again under other thresholds. It makes no call."""
         thresholds = Thresholds.parse(self.thresholds.written() | changes, "Thresholds")
         if thresholds.written() == self.thresholds.written():
@@ -103,12 +103,12 @@ class RegressionRun(Result):
         return Frame(frame.drop(columns=["variant", "repeat", "metadata"]))
 
     @cached_property
-    def scores(self) -> "pd.Series[float]":
+    def scores(self) -> pd.Series[float]:
         """By question id; NaN is unscored."""
         return self.scored.set_index("id")["similarity_score"]
 
     @cached_property
-    def _with_zeros(self) -> "pd.Series[float]":
+    def _with_zeros(self) -> pd.Series[float]:
         rows = self._similarities()
         return rows["value"].fillna(0).groupby(rows["id"], sort=False).mean().round(9)
 
@@ -148,11 +148,11 @@ class RegressionRun(Result):
         }
 
     @cached_property
-    def _comparable(self) -> "RegressionRun | None":
+    def _comparable(self) -> RegressionRun | None:
         return self.baseline if self._same_judge.outcome == "PASS" else None
 
     @cached_property
-    def _before(self) -> "pd.Series[float] | None":
+    def _before(self) -> pd.Series[float] | None:
         return self._comparable.scores.rename(self._ids_now) if self._comparable else None
 
     @cached_property

@@ -48,7 +48,7 @@ class Scoring(Result):
     candidate: str
 
     @classmethod
-    def opened(cls, saved: store.Saved, **more: Any) -> "Scoring":
+    def opened(cls, saved: store.Saved, **more: Any) -> Scoring:
         return cls(saved.run, **saved.settings, **more)
 
     @property

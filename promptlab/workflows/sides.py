@@ -21,7 +21,7 @@ class Side:
     output_tokens: float
 
     @classmethod
-    def of(cls, run: Run, name: str) -> "Side":
+    def of(cls, run: Run, name: str) -> Side:
         answers = usage(run, name)
         return cls(
             run.about.models.get(name, {}).get("name"),
