@@ -27,8 +27,7 @@ from promptlab.stats.decision import Decision, decide
 from promptlab.stats.drift import ASK_AGAIN, fallen, run_checks, worst
 from promptlab.stats.intervals import ALPHA, LEVELS, N_RESAMPLES, Counts, bootstrap_interval
 from promptlab.stats.outcomes import POINTS, Floats, case_outcomes
-from promptlab.stats.sampling import rounds
-from promptlab.stats.stopping import Goal, Lane, look
+from promptlab.stats.stopping import Goal, Lane, look, rounds
 from promptlab.stats.verdicts import MARGIN, PASS_FAIL_MARGIN, Estimate, Finding, Preference, Tally, find
 
 Mix = tuple[int, int, int]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 from promptlab.models.request import Reply
-from promptlab.models.transport import Direct
+from promptlab.models.senders import Direct
 
 START = "You help the customers of a shop."
 DIMENSIONS = {"accuracy": ["guesses", "overpromises"], "tone": ["scolds"], "focus": ["rambles"]}

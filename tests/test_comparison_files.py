@@ -107,7 +107,7 @@ def test_real_judge_runs_read_as_pandas_reads_them():
 def test_analysing_json_lines_imports_no_other_reader(tmp_path):
     code = (
         "import sys, promptlab; promptlab.analyze(sys.argv[1], 'new', 'old'); "
-        "print(*{'jinja2', 'openpyxl', 'ruamel.yaml', 'dotenv'} & set(sys.modules))"
+        "print(*{'jinja2', 'openpyxl', 'ruamel.yaml', 'dotenv', 'pydantic'} & set(sys.modules))"
     )
     path = save(tmp_path / "rows.jsonl", ROW, {**ROW, "model_a": "new", "model_b": "old"})
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True).strip() == ""

@@ -10,7 +10,7 @@ from scripted import failure
 
 import promptlab as pl
 from promptlab.errors import Stopped
-from promptlab.models import transport
+from promptlab.models import senders
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")
@@ -111,7 +111,7 @@ def test_a_worker_that_restarts_midway_changes_nothing(sdk_job, client):
 
 
 def test_a_worker_that_never_answers_is_not_waited_for(sdk_job, client, monkeypatch):
-    monkeypatch.setattr(transport, "_WORKER_GRACE", 1)
+    monkeypatch.setattr(senders, "_WORKER_GRACE", 1)
     frozen = next(iter(client.run(os.getpid).values()))
     os.kill(frozen, signal.SIGSTOP)
     try:

@@ -19,7 +19,7 @@ from promptlab.errors import Stopped
 from promptlab.inputs.settings import Model
 from promptlab.models import limits, loop
 from promptlab.models.request import Reply, Request
-from promptlab.models.transport import Direct
+from promptlab.models.senders import Direct
 
 pytest_plugins = ["calling_fixtures"]
 pytestmark = pytest.mark.usefixtures("quick")

@@ -12,7 +12,7 @@ from scripted import completion, failure
 
 import promptlab as pl
 from promptlab.errors import Stopped
-from promptlab.inputs.stamps import stamp
+from promptlab.inputs.functions import stamp
 from promptlab.run import store
 
 pytest_plugins = ["calling_fixtures"]

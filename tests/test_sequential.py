@@ -15,8 +15,7 @@ from promptlab import Dimension, analyze, load_run
 from promptlab.run.engine import Task
 from promptlab.stats.decision import decide
 from promptlab.stats.intervals import Counts, betting_interval
-from promptlab.stats.sampling import rounds
-from promptlab.stats.stopping import Lane, look
+from promptlab.stats.stopping import Lane, look, rounds
 from promptlab.stats.verdicts import Estimate, Finding, Preference, Tally
 
 IDS = [f"c{i}" for i in range(1000)]

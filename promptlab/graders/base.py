@@ -11,9 +11,8 @@ from promptlab.inputs.prompts import Case, Messages
 from promptlab.models.loop import together
 from promptlab.models.request import CallError, Reply
 from promptlab.models.session import Session
+from promptlab.stats.decision import ANSWERED
 
-ANSWERED = ("answered", "answered at all")
-"""The name of that dimension, and its name where the user has taken the first."""
 FRESH_FOR = 24 * 3600
 """The seconds by which two replies may differ in age. The model behind a name can change overnight."""
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Grader, Output, Pointwise, Score
-from promptlab.graders.judge import CERTAIN, SIMILARITY, Judge, ModelJudge
-from promptlab.graders.probability import ProbabilityJudge, by_probability
+from promptlab.graders.judge import CERTAIN, SIMILARITY, Judge, ProbabilityJudge, by_probability
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.prompts import Case, Template
 from promptlab.inputs.settings import HOSTED_JUDGE, Model
@@ -36,12 +35,11 @@ def judge_for(model: Model) -> Judge:
                 f"The small local judge takes no `verdict`. Remove it, or set {KEYLESS_JUDGE}."
             )
         return EntailmentJudge(model)
-    return ProbabilityJudge(model) if by_probability(model.name, model.verdict) else ModelJudge(model)
+    return ProbabilityJudge(model) if by_probability(model.name, model.verdict) else Judge(model)
 
 
 @dataclass(frozen=True)
-class EntailmentJudge:
-    model: Model
+class EntailmentJudge(Judge):
     writes: bool = False
 
     def obstacle(self, dimension: Dimension, columns: Collection[str]) -> str | None:

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from math import floor, log10
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
 from promptlab.errors import PromptlabError, Stopped
-from promptlab.inputs.settings import Model
-from promptlab.models.cache import Cache
-from promptlab.models.request import Reply, Request
+
+if TYPE_CHECKING:  # Results show their spend, and `pairwise` should not wait for the call path to load.
+    from promptlab.inputs.settings import Model
+    from promptlab.models.cache import Cache
+    from promptlab.models.request import Reply, Request
 
 _MAKERS = ("gemini", "mistral", "xai", "deepseek", "groq", "dashscope", "moonshot", "zai")
 _NOTICE = timedelta(days=90)

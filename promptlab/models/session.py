@@ -22,8 +22,7 @@ from promptlab.models.limits import RETRIES, Endpoint, Slot, back_off
 from promptlab.models.loop import Monitor, in_thread, shielded, together
 from promptlab.models.replies import parse
 from promptlab.models.request import TIMEOUT, CallError, InvalidReply, Reply, Request, Sender, endpoint
-from promptlab.models.senders import loaded
-from promptlab.models.transport import Cluster, Direct
+from promptlab.models.senders import Cluster, Direct, loaded
 from promptlab.models.waiting import claim
 from promptlab.redaction import redact, treat_as_secret
 

@@ -3,11 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import chain
 from operator import attrgetter
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from promptlab.cases.cells import Frame
@@ -17,14 +19,14 @@ from promptlab.inputs.prompts import Case
 from promptlab.models.loop import together
 from promptlab.models.session import Session
 from promptlab.redaction import redact_data
-from promptlab.run.record import SCORE_FIELDS, outputs_frame
 from promptlab.run.variants import Variant
 from promptlab.stats.outcomes import case_outcomes
 from promptlab.stats.ratio import Ratio
-from promptlab.stats.sampling import rounds, uniform_hash
-from promptlab.stats.stopping import Goal, Kind, Lane, look
+from promptlab.stats.stopping import Goal, Kind, Lane, look, rounds, uniform_hash
 from promptlab.stats.verdicts import MARGIN, PASS_FAIL_MARGIN, Finding, Preference, Sampling, find
 
+_SCORE_FIELDS = [column.name for column in fields(Score)]
+_OUTPUT_FIELDS = [column.name for column in fields(Output)]
 TIMED_TOGETHER = 600
 """In place of FRESH_FOR where latencies are compared, since a server's load changes by the hour."""
 
@@ -213,7 +215,7 @@ class Engine:
         return Frame(pd.concat([self._rows(task) for task in tasks or self._reported()], ignore_index=True))
 
     def _rows(self, task: Task) -> pd.DataFrame:
-        own, rows = attrgetter(*SCORE_FIELDS), []
+        own, rows = attrgetter(*_SCORE_FIELDS), []
         for case in self.cases:
             for repeat in self.repeats:
                 if (case.id, repeat) not in task.scores:
@@ -226,7 +228,7 @@ class Engine:
                     same = paired and output.text is not None and output.shown == other.shown
                     rival = other.variant if paired else None
                     rows.append((*own(score), case.unit, rival, not output.answers(case), same))
-        frame = pd.DataFrame(rows, columns=[*SCORE_FIELDS, "unit", "compared_with", "failed", "identical"])
+        frame = pd.DataFrame(rows, columns=[*_SCORE_FIELDS, "unit", "compared_with", "failed", "identical"])
         dimension = task.grader.dimension
         frame.insert(1, "dimension", dimension.id)
         return frame.assign(
@@ -246,6 +248,16 @@ class Engine:
             (v.name, case.id, repeat) for case in self.cases for repeat in self.repeats for v in self.variants
         )
         return outputs_frame([self.outputs[key] for key in keys if key in self.outputs])
+
+
+def outputs_frame(outputs: Sequence[Output]) -> Frame:
+    """Answers are graded as they were given, but no key goes further than that."""
+    values: Any = attrgetter(*_OUTPUT_FIELDS)
+    frame = Frame(redact_data([values(output) for output in outputs]), columns=_OUTPUT_FIELDS)
+    # Messages that hold nothing but the text would only double the size of a saved run.
+    more = [bool(turns) and (len(turns) > 1 or len(turns[0]) > 2) for turns in frame["messages"]]
+    frame["messages"] = frame["messages"].astype(object).where(np.array(more, bool), None)
+    return frame
 
 
 def _variants(tasks: Sequence[Task]) -> list[Variant]:

@@ -8,7 +8,7 @@ from promptlab.inputs.prompts import Case
 from promptlab.report.page import count
 from promptlab.run.history import history
 from promptlab.run.setup import Setup
-from promptlab.stats.sampling import uniform_hash
+from promptlab.stats.stopping import uniform_hash
 
 FEWEST_IN_A_PART = 15
 

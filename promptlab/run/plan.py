@@ -13,14 +13,14 @@ from promptlab.cases.cells import Frame, as_text
 from promptlab.cases.chats import message_text
 from promptlab.cases.roles import roles_text
 from promptlab.graders.base import Answered
-from promptlab.graders.judge import PairwiseGrader, PassFailGrader
-from promptlab.graders.probability import ProbabilityJudge
+from promptlab.graders.judge import PairwiseGrader, PassFailGrader, ProbabilityJudge
 from promptlab.graders.questions import probe_request, reason_request
 from promptlab.inputs.experiment import Experiment
 from promptlab.inputs.prompts import Messages
+from promptlab.inputs.settings import Model
 from promptlab.local.sender import LocalSender
 from promptlab.models import loop
-from promptlab.models.budget import Budget, dollars, retiring
+from promptlab.models.budget import Budget, dollars, price, retiring
 from promptlab.models.request import CallError, Reply, Request
 from promptlab.models.session import Schema, Session
 from promptlab.report.page import Block, Heading, Quote, Table, Text, count, percent
@@ -237,3 +237,11 @@ def _steps(session: _DryRun, answering: Request) -> pd.DataFrame:
     unpriced = calls["cost"].isna().groupby([calls["step"], calls["model"]]).transform("any")
     calls["cost"] = calls["cost"].mask(unpriced)
     return Frame(calls.groupby(["step", "model"], as_index=False).sum(min_count=1))
+
+
+def with_step(plan: Plan, step: str, model: Model, calls: int, read: int, written: int = 500) -> Plan:
+    """Add calls that a dry run cannot rehearse, since they depend on replies. The tokens are for each."""
+    tokens = {"input_tokens": calls * read, "output_tokens": calls * written}
+    row = {"step": step, "model": model.name, "calls": calls, "cached_calls": 0, **tokens}
+    rows = [*plan.steps.to_dict("records"), row | {"cost": price(model, **tokens)}]
+    return replace(plan, steps=pd.DataFrame(rows))

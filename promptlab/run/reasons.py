@@ -7,7 +7,7 @@ from itertools import islice
 
 from promptlab.errors import PromptlabError
 from promptlab.graders.base import Score
-from promptlab.graders.probability import ProbabilityJudge, verdict_request
+from promptlab.graders.judge import ProbabilityJudge, verdict_request
 from promptlab.graders.questions import reason_request
 from promptlab.models.loop import together
 from promptlab.models.request import CallError, Request

@@ -1,22 +1,19 @@
-"""A run as tidy frames, with the record of how it came about."""
+"""A run as tidy frames, the record of how it came about, and the base of every view of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from promptlab import __version__
-from promptlab.cases.cells import Frame
-from promptlab.graders.base import Output, Score
-from promptlab.redaction import redact_data
-
-SCORE_FIELDS = [column.name for column in fields(Score)]
-_OUTPUT_FIELDS = [column.name for column in fields(Output)]
+from promptlab.cases.cells import Frame, as_text
+from promptlab.models.budget import Spend
+from promptlab.report.page import Block, Text
+from promptlab.report.result import Presentable
 
 # What the engine adds to each score, and its value in rows that come from elsewhere.
 _CONTEXT = {"failed": False, "identical": False, "repeat": 0}
@@ -101,16 +98,6 @@ class Run:
         return dict(zip(rows["id"].tolist(), texts.tolist(), strict=True))
 
 
-def outputs_frame(outputs: Sequence[Output]) -> Frame:
-    """Answers are graded as they were given, but no key goes further than that."""
-    values: Any = attrgetter(*_OUTPUT_FIELDS)
-    frame = Frame(redact_data([values(output) for output in outputs]), columns=_OUTPUT_FIELDS)
-    # Messages that hold nothing but the text would only double the size of a saved run.
-    more = [bool(turns) and (len(turns) > 1 or len(turns[0]) > 2) for turns in frame["messages"]]
-    frame["messages"] = frame["messages"].astype(object).where(np.array(more, bool), None)
-    return frame
-
-
 def scores_from(judgments: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """Comparison rows as scores. A row with a pass mark on either side was graded answer by answer."""
     theirs = judgments.columns.intersection(["value", "against", "failed", *_SIDES.values()])
@@ -148,3 +135,74 @@ def judgments_from(scores: pd.DataFrame, baseline: str) -> pd.DataFrame:
     rows = rows.drop(columns=["against", "failed"], errors="ignore").rename(columns=names)
     first = ["id", "dimension", "repeat", "model_a", "model_b", "score"]
     return Frame(rows[[*first, *rows.columns.drop(first)]])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Presentable):
+    run: Run
+    path: Path | None = field(default=None, kw_only=True)
+    """Where the run is saved."""
+    recorded: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """For a run that was opened from its file, the result that it had."""
+
+    @property
+    def about(self) -> RunInfo:
+        return self.run.about
+
+    @property
+    def cases(self) -> Frame | None:
+        return self.run.cases
+
+    @property
+    def outputs(self) -> pd.DataFrame | None:
+        return self.run.outputs
+
+    @property
+    def commonest_error(self) -> str:
+        errors = self.run.scores["error"].dropna()
+        return str(errors.mode().iloc[0]) if len(errors) else ""
+
+    @property
+    def outage(self) -> str:
+        return f"Failures left over 10% of the cases missing. The commonest error: {self.commonest_error}"
+
+    def spent(self) -> list[Block]:
+        return [Text(f"This run: {Spend(**self.about.spend)}.", "quiet")] if self.about.spend else []
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Models, versions, hashes and cost."""
+        about = self.about
+        facts = [("Run", f"{about.when}, with promptlab {about.release}")]
+        for name, source in about.sources.items():
+            facts.append(
+                (
+                    name,
+                    f"{source}, hash {about.prompt_hashes[name]}" if name in about.prompt_hashes else source,
+                )
+            )
+        if about.columns:
+            facts.append(
+                ("Columns", ", ".join(f"{role}: {column}" for role, column in about.columns.items()))
+            )
+        for name, model in about.models.items():
+            assert self.outputs is not None
+            facts.append(
+                (f"Model, {name}", _described(model, self.outputs[self.outputs["variant"] == name], "model"))
+            )
+        if about.judge:
+            facts.append(("Judge", _described(about.judge, self.run.scores, "judge")))
+        if about.spend:
+            spend = Spend(**about.spend)
+            facts.append(
+                ("Spent", f"{spend}; {spend.input_tokens:,} tokens in and {spend.output_tokens:,} out")
+            )
+        return facts
+
+
+def _described(settings: dict[str, Any], rows: pd.DataFrame, version: str) -> str:
+    own = {key: value for key, value in settings.items() if key != "name"}
+    parts = [settings["name"], as_text(own or None)]
+    for column, lead in ((version, "replied as"), ("dropped", "refused our default")):
+        if column in rows and (values := sorted(filter(None, rows[column].dropna().unique()))):
+            parts.append(f"{lead} {', '.join(values)}")
+    return "; ".join(filter(None, parts))

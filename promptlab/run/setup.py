@@ -15,7 +15,7 @@ from promptlab.cases.roles import ROLES
 from promptlab.cases.tables import find_column, place
 from promptlab.errors import PromptlabError, listing
 from promptlab.files import digest
-from promptlab.graders.probability import ProbabilityJudge
+from promptlab.graders.judge import ProbabilityJudge
 from promptlab.inputs.dimensions import Dimension
 from promptlab.inputs.experiment import BASELINE, ExperimentLike, as_experiment
 from promptlab.inputs.forms import check_file, read_form
@@ -29,7 +29,7 @@ from promptlab.inputs.prompts import (
     placeholders,
     prompt_warnings,
 )
-from promptlab.inputs.settings import Model
+from promptlab.inputs.settings import HOSTED_JUDGE, Model
 from promptlab.local.judge import judge_for
 from promptlab.local.sender import LocalSender
 from promptlab.models import loop
@@ -238,6 +238,14 @@ class Setup:
         with loop.watching(progress) as monitor:
             self.spend = monitor.spend
             return loop.run(in_session(), monitor)
+
+    def writer(self, what: str) -> Model:
+        """The model that writes cases, themes and prompts."""
+        if not self.judge.writes:
+            raise PromptlabError(
+                f"The local judge cannot write {what}. Set a judge such as `{HOSTED_JUDGE}`."
+            )
+        return self.judge.model
 
     def models(self, engine: Engine) -> list[Model]:
         answering = [variant.model for variant in engine.variants if variant.model]

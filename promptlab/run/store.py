@@ -14,7 +14,6 @@ from promptlab.cases.cells import Frame, Provenance, as_text
 from promptlab.cases.text import read_text
 from promptlab.errors import PromptlabError
 from promptlab.files import StrPath, write_atomically
-from promptlab.graders.judge import SIMILARITY
 from promptlab.redaction import conceal, redact_data
 from promptlab.run.record import Run, RunInfo, scores_from
 
@@ -166,6 +165,8 @@ def _comparison_from_1(header: dict[str, Any], rows: _Rows) -> tuple[dict[str, A
 
 def _gate_from_1(header: dict[str, Any], rows: _Rows, prefix: str = "") -> tuple[dict[str, Any], _Rows]:
     """Version 1 held one row for each question, with its answer and its score."""
+    from promptlab.graders.judge import SIMILARITY
+
     frames: _Rows = {f"{prefix}cases": [], f"{prefix}outputs": [], f"{prefix}scores": []}
     for row in rows["baseline" if prefix else "scored"]:
         which = {"id": row.pop("id"), "variant": "candidate", "repeat": 0, "error": row.pop("error")}

@@ -14,10 +14,9 @@ from promptlab.cases.tables import find_column
 from promptlab.errors import PromptlabError, did_you_mean
 from promptlab.graders.base import Output
 from promptlab.inputs.experiment import Experiment
-from promptlab.inputs.functions import Binding, Importer
+from promptlab.inputs.functions import Binding, Importer, stamp
 from promptlab.inputs.prompts import Case, Messages, Template
 from promptlab.inputs.settings import Model
-from promptlab.inputs.stamps import stamp
 from promptlab.models.budget import price
 from promptlab.models.loop import call_user
 from promptlab.models.request import TIMEOUT, CallError, Reply, Request

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from promptlab.stats.verdicts import Estimate
 
+ANSWERED = ("answered", "answered at all")
+"""The name of the dimension of giving an answer, and its name where the user has taken the first."""
 RANKING = ["BETTER", "TIED", "INCONCLUSIVE", "INSUFFICIENT_EVIDENCE", "MIXED", "WORSE"]
 """Decisions from the most to the least fit to ship."""
 

@@ -1,14 +1,37 @@
-"""The rules for stopping early. The engine and the simulations both call ``look`` between rounds."""
+"""Stopping early: a seeded order of the cases, and ``look``, which the engine calls between its rounds."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import sqrt
+from math import ceil, sqrt
 from statistics import NormalDist
 from typing import Literal
 
 from promptlab.stats.intervals import ALPHA
 from promptlab.stats.verdicts import MAX_MISSING, ROUNDING, Finding, Preference, Sampling
+
+FIRST_ROUND = 20
+
+
+def uniform_hash(case_id: str, purpose: str) -> float:
+    """A number in [0, 1) that is as good as random, and fixed for this id and purpose."""
+    digest = hashlib.sha256(f"{purpose}\0{case_id}".encode(errors="replace")).digest()
+    return int.from_bytes(digest[:6]) / 2**48
+
+
+def rounds(ids: Sequence[str], seed: int) -> Iterator[list[int]]:
+    """Positions of the cases in a seeded random order, in rounds that each add a quarter.
+
+    Stopping only between rounds keeps the result apart from the order in which replies arrive.
+    """
+    order = sorted(range(len(ids)), key=lambda position: uniform_hash(ids[position], f"order {seed}"))
+    start = 0
+    while start < len(order):
+        end = start + max(FIRST_ROUND, ceil(start / 4))
+        yield order[start:end]
+        start = end
+
 
 Goal = Literal["better", "no-worse", "blame"]
 Kind = Literal["graded", "measure", "answered", "always answered", "every case", "labelled"]

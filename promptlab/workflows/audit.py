@@ -69,7 +69,7 @@ class Audit(Presentable):
         judge, tallies = self._result.about.judge, [finding.tally for finding in self._pairwise.values()]
         if not judge:
             return False
-        from promptlab.graders.probability import by_probability
+        from promptlab.graders.judge import by_probability
 
         flips = any(t.cases.n - t.n_identical >= MIN_CASES and t.flip_rate > MOSTLY_FLIPPING for t in tallies)
         return flips and not by_probability(judge["name"], judge.get("verdict"))

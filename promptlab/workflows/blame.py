@@ -16,7 +16,7 @@ from promptlab.report.result import drawing, without_nan
 from promptlab.run.engine import Engine, Task
 from promptlab.run.held_back import choose_part
 from promptlab.run.plan import Plan, dry_run
-from promptlab.run.result import Result
+from promptlab.run.record import Result
 from promptlab.run.rubric import Rubric
 from promptlab.stats.intervals import ALPHA
 from promptlab.stats.outcomes import case_outcomes

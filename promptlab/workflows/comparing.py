@@ -11,17 +11,15 @@ from promptlab.files import digest
 from promptlab.graders.base import Answered
 from promptlab.inputs.experiment import BASELINE, ExperimentLike, as_experiment, names_experiment
 from promptlab.inputs.prompts import Case
-from promptlab.inputs.settings import HOSTED_JUDGE
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
 from promptlab.report.page import Block, Card, Cards
 from promptlab.report.result import Presentable
-from promptlab.run.engine import Engine, Task
+from promptlab.run.engine import Engine, Task, outputs_frame
 from promptlab.run.held_back import Part, choose_part
 from promptlab.run.history import save_attempt
 from promptlab.run.plan import Plan, dry_run
 from promptlab.run.reasons import Reading, add_reasons
-from promptlab.run.record import outputs_frame
 from promptlab.run.rubric import Dimensions, Rubric
 from promptlab.run.setup import Setup
 from promptlab.stats.intervals import detectable_preference
@@ -59,11 +57,7 @@ def suggest_dimensions(
     setup, drafts = rubric.setup, rubric.suggested()
     if not tailor:
         return drafts
-    if not setup.judge.writes:
-        raise PromptlabError(
-            f"The local judge cannot write dimensions. Set a judge such as `{HOSTED_JUDGE}`."
-        )
-    judge, change = setup.judge.model, diff_prompts(experiment)
+    judge, change = setup.writer("dimensions"), diff_prompts(experiment)
     found = setup.call(lambda session: tailored(session, judge, change, drafts), [judge])
     return Dimensions(with_grader(dimension, setup.frame.columns) for dimension in found)
 

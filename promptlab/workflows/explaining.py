@@ -26,16 +26,15 @@ from promptlab.redaction import redact, redact_data
 from promptlab.report.page import Block, Text, count
 from promptlab.run.engine import Engine, Task
 from promptlab.run.held_back import FEWEST_IN_A_PART, choose_part
-from promptlab.run.plan import Plan, dry_run
-from promptlab.run.result import Result
+from promptlab.run.plan import Plan, dry_run, with_step
+from promptlab.run.record import Result
 from promptlab.run.rubric import Rubric
 from promptlab.stats.intervals import ALPHA, N_RESAMPLES, Counts, bootstrap_interval, rate_interval
 from promptlab.stats.outcomes import Floats
-from promptlab.stats.sampling import uniform_hash
+from promptlab.stats.stopping import uniform_hash
 from promptlab.stats.verdicts import too_many_missing
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.themes import Theme, theme_blocks, themes_path
-from promptlab.workflows.writing import with_step, writer
 
 _READ, _COUNTED, _EXAMPLES = 50, 100, 3
 MOST_THEMES = 5
@@ -174,7 +173,7 @@ class _Explainer:
     def __init__(self, experiment: ExperimentLike, candidate: str | None) -> None:
         self.rubric = Rubric(experiment)
         self.setup = setup = self.rubric.setup
-        self.name, self.judge = setup.experiment.contender(candidate), writer(setup, "themes")
+        self.name, self.judge = setup.experiment.contender(candidate), setup.writer("themes")
         cases = sampled(choose_part(setup, confirm=False).cases)
         if len(cases) < FEWEST_IN_A_PART:
             raise PromptlabError(

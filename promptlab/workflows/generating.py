@@ -30,10 +30,9 @@ from promptlab.models.session import Session
 from promptlab.report.page import Block, Table, Text, count
 from promptlab.report.plain import csv_text
 from promptlab.report.result import Presentable
-from promptlab.run.plan import Plan
+from promptlab.run.plan import Plan, with_step
 from promptlab.run.rubric import Rubric
 from promptlab.run.setup import Setup
-from promptlab.workflows.writing import with_step, writer
 
 Row = dict[Any, Any]
 _Text = Annotated[str, BeforeValidator(as_text)]
@@ -87,7 +86,7 @@ class _Author:
             raise PromptlabError(f'A prompt places "{expected[0]}", and no reference is invented. Remove it.')
         cases = self.setup.cases if experiment.has_cases else []
         self.known = [{key: case.row.get(key) for key in self.columns} for case in cases]
-        self.judge = writer(self.setup, "cases")
+        self.judge = self.setup.writer("cases")
         self.wanted = {kind: sum(_MIX[i % len(_MIX)] == kind for i in range(n)) for kind in _KINDS}
         self.task = [(f"{name}_prompt", text) for name, text in prompts.items() if text]
         self.task += [("task", experiment.instructions or ""), ("intent", experiment.intent)]

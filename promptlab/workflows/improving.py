@@ -26,7 +26,7 @@ from promptlab.report.result import Presentable
 from promptlab.run.engine import Engine, Task
 from promptlab.run.held_back import FEWEST_IN_A_PART, choose_part
 from promptlab.run.history import save_attempt
-from promptlab.run.plan import Plan
+from promptlab.run.plan import Plan, with_step
 from promptlab.run.rubric import Rubric
 from promptlab.run.setup import Setup
 from promptlab.stats.intervals import Counts, bootstrap_interval
@@ -35,7 +35,6 @@ from promptlab.suggest.diff import line_diff, word_diff
 from promptlab.workflows.comparing import compare
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.explaining import Tagger, evidence, failing, propose_themes, sampled, shows
-from promptlab.workflows.writing import with_step, writer
 
 MAX_CALLS = 5000
 """The cap where the experiment sets none."""
@@ -353,7 +352,7 @@ def _search(experiment: ExperimentLike, candidate: str | None) -> Search:
         baseline=given.baseline or given.contenders[name],
         candidate=given.contenders[name],
         candidates={},
-        judge=writer(rubric.setup, "prompts"),
+        judge=rubric.setup.writer("prompts"),
         dimensions=list(rubric.dimensions),
         held_back=given.held_back or min(0.5, _MOST_HELD / units),
         max_calls=MAX_CALLS if given.max_calls is None else given.max_calls,

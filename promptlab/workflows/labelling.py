@@ -16,7 +16,7 @@ from promptlab.cases.text import read_text
 from promptlab.errors import PromptlabError, check_known
 from promptlab.files import StrPath, write_atomically, writing
 from promptlab.run import store
-from promptlab.stats.sampling import uniform_hash
+from promptlab.stats.stopping import uniform_hash
 from promptlab.workflows.comparison import Comparison
 from promptlab.workflows.labels import (
     MAX_NEW,

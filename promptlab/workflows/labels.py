@@ -13,7 +13,7 @@ from promptlab.cases.tables import place
 from promptlab.errors import PromptlabError, listing
 from promptlab.report.page import count
 from promptlab.stats.calibration import MIN_LABELS
-from promptlab.stats.sampling import uniform_hash
+from promptlab.stats.stopping import uniform_hash
 
 VERSION = 1
 MAX_NEW = 0.2
@@ -45,7 +45,9 @@ class MatchedLabels:
 
 
 def label_column(outcomes: pd.DataFrame, labels: Mapping[Key, str]) -> pd.Series[Any]:
-    keys = zip(outcomes["dimension"], outcomes["id"], strict=True)
+    if not labels:
+        return pd.Series([None] * len(outcomes), outcomes.index, dtype=object)
+    keys = zip(outcomes["dimension"].tolist(), outcomes["id"].tolist(), strict=True)
     return pd.Series([labels.get(key) for key in keys], outcomes.index, dtype=object)
 
 

@@ -10,12 +10,11 @@ import pandas as pd
 
 from promptlab.cases.cells import Frame
 from promptlab.files import digest
-from promptlab.graders.base import ANSWERED
 from promptlab.report.page import INTERVAL, percent
 from promptlab.report.result import without_nan
-from promptlab.run.result import Result
+from promptlab.run.record import Result
 from promptlab.stats.calibration import LengthBias, length_bias
-from promptlab.stats.decision import Decision, decide
+from promptlab.stats.decision import ANSWERED, Decision, decide
 from promptlab.stats.intervals import N_RESAMPLES
 from promptlab.stats.outcomes import case_outcomes, scores_between
 from promptlab.stats.ratio import Ratio, amounts

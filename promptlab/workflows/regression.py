@@ -15,7 +15,7 @@ from promptlab.inputs.settings import Thresholds
 from promptlab.report.page import Badge, Banner, Block, Card, Cards, Facts, Heading, Plots, Table, Text, count
 from promptlab.report.plain import JUNIT_KINDS, csv_text, junit_text
 from promptlab.report.result import CARDS_IN_BRIEF, drawing, without_nan, written
-from promptlab.run.result import Result
+from promptlab.run.record import Result
 from promptlab.run.store import Saved
 from promptlab.stats.drift import SEVERITY, Check, beside, dimension_check, fallen, ks_gap, run_checks, worst
 from promptlab.stats.verdicts import too_many_missing

@@ -24,7 +24,7 @@ from promptlab.run.held_back import Part, choose_part
 from promptlab.run.history import save_attempt
 from promptlab.run.plan import Plan, dry_run
 from promptlab.run.reasons import add_reasons
-from promptlab.run.result import Result
+from promptlab.run.record import Result
 from promptlab.run.rubric import Rubric
 from promptlab.stats.drift import Check, dimension_check, worst
 from promptlab.stats.intervals import ALPHA
