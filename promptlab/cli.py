@@ -387,10 +387,16 @@ def improve(candidate: str | None, out: Path | None, **options: Any) -> int:
     return 2 if result.prompt is None else 0
 
 
+def _skip_last_collection() -> None:
+    # triton, which comes with torch on Linux, would report all that is left as a leak.
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # A command is short and makes few cycles, so collecting them often, or at exit, only costs time.
     gc.set_threshold(50_000, 20, 100)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     # CI cancels a job with SIGTERM, and the replies in flight are worth keeping then too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A console that cannot show an answer's script must not cost the user the verdict.

@@ -136,6 +136,17 @@ def test_a_version_1_reply_is_cleaned_or_asked_again(sdk_job, tmp_path, cache_fi
     assert execute(cache_file, "PRAGMA user_version") == [(len(cache.MIGRATIONS),)]
 
 
+def test_a_gate_run_that_version_1_left_unfinished_keeps_its_answers(cache_file):
+    cache_file.parent.mkdir()
+    for statement in [*cache.MIGRATIONS[0], "PRAGMA user_version = 1"]:
+        execute(cache_file, statement)
+    execute(cache_file, "INSERT INTO unfinished VALUES ('run', 'abc', strftime('%s'))")
+    execute(cache_file, "INSERT INTO replies VALUES ('key', 'abc', '{}')")
+    with closing(cache.Cache(cache_file.parent)) as upgraded:
+        assert upgraded.begin("run") == "abc"
+    assert execute(cache_file, "SELECT key FROM replies") == [("key",)]
+
+
 def key(repeat=0, **settings):
     return Request(Model(**{"name": "openai/m"} | settings), [{"role": "user", "content": "Hi"}], repeat).key
 

@@ -1,8 +1,11 @@
 """Whole runs against servers that misbehave, through both client libraries."""
 
 import asyncio
+import importlib.util
 import json
 import os
+import subprocess
+import sys
 import zlib
 from collections import Counter
 
@@ -202,6 +205,13 @@ def test_whole_processes_are_quiet_and_a_rerun_imports_no_client(job, command):
 def test_help_imports_nothing_heavy(command):
     shown = command("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert imported(shown) & {"click", "pandas", "numpy", "litellm", "pydantic"} == {"click"}
+
+
+def test_a_command_that_loaded_triton_reports_no_leak_at_its_exit():
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("This build of torch has no triton")
+    code = "import triton; from promptlab.cli import main; main(['--version'])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
 
 
 def imported(process):

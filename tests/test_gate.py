@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import sqlite3
+from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
@@ -82,6 +84,20 @@ def test_an_interrupted_run_keeps_its_answers_once(world):
     assert f"{paid['writer']} answers come from a run that was interrupted" in repr(resumed)
     assert world.run().about.notes == []
     assert len(world.calls("writer")) == N
+
+
+@pytest.mark.parametrize(("since", "decision", "asked"), [("Fact", "PASS", 10), ("Wrong", "BLOCK", 10 + N)])
+def test_a_run_that_goes_on_later_is_not_decided_by_an_earlier_system(world, since, decision, asked):
+    world.configure(max_calls=N + 5)
+    with pytest.raises(PromptlabError, match="max_calls"):
+        world.run()
+    unanswered = N - len(world.calls("writer"))
+    with closing(sqlite3.connect(world.path.with_name(".promptlab") / "cache.sqlite")) as cache, cache:
+        cache.execute("UPDATE notes SET time = time - 3600")
+    world.answers = {number: f"{since} {number}" for number in range(N)}
+    world.configure()
+    assert world.run().decision == decision
+    assert len(world.calls("writer")) == unanswered + asked
 
 
 def test_code_sets_the_flag_and_a_new_threshold_costs_no_judging(world):

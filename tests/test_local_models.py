@@ -64,12 +64,23 @@ def _one_thread():
     torch.set_num_threads(threads)
 
 
-def test_a_folder_answers_and_judges_until_its_weights_change(tmp_path, write_experiment):
+def telling(work, told, monitor):
+    def recorded(*arguments):
+        told.add(monitor.status.partition(";")[0])
+        return work(*arguments)
+
+    return recorded
+
+
+def test_a_folder_answers_and_judges_until_its_weights_change(tmp_path, write_experiment, monkeypatch):
     build(tmp_path / "tiny")
     cases = [{"input": f"Question {i}", "old": f"Fine {i}"} for i in range(3)]
     keys = SIDES | {"baseline": {"column": "old"}, "dimensions": DIMENSIONS}
     path = write_experiment(cases, model={"name": "local/tiny", "max_tokens": 3}, **keys)
-    result = pl.compare(path)
+    told = set()
+    monkeypatch.setattr(chat.Chat, "answer", telling(chat.Chat.answer, told, monitor := Monitor()))
+    result = pl.compare(path, progress=monitor)
+    assert told == {"writing 3 at once", "grading"} and monitor.doing == ""
     assert result.summary["n"].tolist() == [3, 3]
     assert result.scores["reason"].str.startswith("The judge gives").all()
     assert pl.compare(path).about.spend["calls"] == 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from promptlab.errors import PromptlabError, import_extra, listing
 from promptlab.inputs.settings import Model
 from promptlab.local import chat, hub, nli
+from promptlab.models.loop import Monitor
 from promptlab.models.request import CallError, Reply, Request
 
 NAME = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -26,6 +28,7 @@ class _Job:
     request: Request
     source: hub.Source
     reply: asyncio.Future[Reply]
+    monitor: Monitor
 
     @property
     def grades(self) -> bool:
@@ -51,9 +54,10 @@ class LocalSender:
     # There is no server to overload, and full batches are the quickest.
     remote, capacity = False, 16_384
 
-    def __init__(self, folder: Path = Path()) -> None:
+    def __init__(self, folder: Path = Path(), monitor: Monitor | None = None) -> None:
         """A model's folder is relative to ``folder``."""
         self._folder = folder
+        self._monitor = monitor or Monitor()
 
     def _source(self, model: Model) -> hub.Source:
         name = model.name.partition("/")[2]
@@ -73,10 +77,14 @@ class LocalSender:
             raise PromptlabError(
                 f"The local model cannot use {listing(unknown)}. It takes {listing(sorted(SETTINGS))}."
             )
+        self._monitor.doing = "loading the model"
+        # Left to spin while they wait, torch's threads take twice as long on a machine that has other work.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         import_extra("torch", "local")
         import_extra("transformers", "local")
         if model.name != "local":
             hub.version(self._source(model))
+        self._monitor.doing = ""
 
     def outdated(self, model: Model, reply: Reply) -> bool:
         """Whether the model's folder has held other weights since this reply."""
@@ -84,7 +92,8 @@ class LocalSender:
         return isinstance(source, Path) and reply.model != hub.version(source)
 
     async def send(self, request: Request) -> Reply:
-        job = _Job(request, self._source(request.model), asyncio.get_running_loop().create_future())
+        reply = asyncio.get_running_loop().create_future()
+        job = _Job(request, self._source(request.model), reply, self._monitor)
         _waiting.setdefault(job.kind, []).append(job)
         if all(worker.done() for worker in _workers):
             _workers.clear()
@@ -120,6 +129,7 @@ async def _answer(jobs: list[_Job]) -> None:
         results = await asyncio.to_thread(_run, jobs)
     except Exception as error:
         results = [error] * len(jobs)
+    jobs[0].monitor.doing = ""
     for job, result in zip(jobs, results, strict=True):
         if job.reply.done():
             continue
@@ -131,10 +141,14 @@ async def _answer(jobs: list[_Job]) -> None:
 
 def _run(jobs: list[_Job]) -> Sequence[Reply | CallError]:
     requests, source = [job.request for job in jobs], jobs[0].source
+    monitor = jobs[0].monitor
     if requests[0].pairs:
+        monitor.doing = "grading"
         found = iter(nli.classify([pair for request in requests for pair in request.pairs]))
         return [Reply(json.dumps([next(found) for _ in r.pairs]), nli.version()) for r in requests]
+    monitor.doing = "loading the model"
     model = chat.loaded(source, hub.version(source))
+    monitor.doing = "grading" if jobs[0].grades else f"writing {len(jobs)} at once"
     started = time.monotonic()
     results = model.answer(requests, lambda: all(job.reply.done() for job in jobs))
     each = (time.monotonic() - started) / len(jobs)

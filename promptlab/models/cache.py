@@ -26,8 +26,10 @@ MIGRATIONS = [
         "CREATE TABLE unfinished (run TEXT PRIMARY KEY, salt TEXT NOT NULL, started REAL NOT NULL)",
     ],
     # Replies gain their message and time, and secrets become markers. Earlier rows are mended when read.
-    # Notes take over from `unfinished`, which is no longer read.
-    ["CREATE TABLE notes (topic TEXT, key TEXT, value TEXT NOT NULL, time REAL, PRIMARY KEY (topic, key))"],
+    [
+        "CREATE TABLE notes (topic TEXT, key TEXT, value TEXT NOT NULL, time REAL, PRIMARY KEY (topic, key))",
+        "INSERT INTO notes SELECT run, 'salt', json_quote(salt), started FROM unfinished",
+    ],
 ]
 
 _RESUME_WITHIN = 6 * 3600

@@ -31,6 +31,14 @@ class Monitor:
     total: int = 0
     spend: Spend = field(default_factory=Spend)
     stops: int = 0
+    doing: str = ""
+    """What a local model is busy with, since no case ends while it loads or works through a batch."""
+
+    @property
+    def status(self) -> str:
+        if self.stops:
+            return "stopping, and keeping the replies in flight"
+        return "; ".join(filter(None, [self.doing, str(self.spend)]))
 
     def stop(self) -> None:
         """Start no more calls, and keep those in flight. A second stop gives those up too."""
@@ -51,9 +59,7 @@ def watching(progress: bool | Monitor) -> Iterator[Monitor]:
 
         def show(monitor: Monitor) -> None:
             bar.total = monitor.total
-            bar.set_postfix_str(
-                "keeping the replies in flight" if monitor.stops else str(monitor.spend), refresh=False
-            )
+            bar.set_postfix_str(monitor.status, refresh=False)
             bar.update(monitor.done - bar.n)
 
         yield Monitor(show)

@@ -228,7 +228,7 @@ class Setup:
         async def in_session() -> T:
             folder = self.experiment.folder
             session = Session(
-                folder, models, monitor, budget, dask, refresh=refresh, local=LocalSender(folder)
+                folder, models, monitor, budget, dask, refresh=refresh, local=LocalSender(folder, monitor)
             )
             async with session:
                 if isinstance(self.judge, ProbabilityJudge) and any(m is self.judge.model for m in models):

@@ -96,10 +96,7 @@ class Job:
 
     def _show_progress(self, monitor: Monitor) -> None:
         self._bar.value = 100 * monitor.done // max(monitor.total, 1)
-        progress = f"{monitor.done:,} of {monitor.total:,} cases · {monitor.spend}"
-        if monitor.stops:
-            progress = "Stopping, and keeping the replies in flight…"
-        self.status.show(Text(progress, "quiet"))
+        self.status.show(Text(f"{monitor.done:,} of {monitor.total:,} cases · {monitor.status}", "quiet"))
 
 
 class _Step(BenchPanel):

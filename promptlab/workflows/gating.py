@@ -1,5 +1,7 @@
 """The QA release gate, and accepting a run as its baseline."""
 
+import uuid
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +16,7 @@ from promptlab.graders.judge import SIMILARITY
 from promptlab.inputs.editing import edit
 from promptlab.inputs.experiment import Experiment, ExperimentLike, as_experiment
 from promptlab.inputs.functions import code_changed
+from promptlab.inputs.prompts import Case
 from promptlab.models.cache import Cache
 from promptlab.models.loop import Monitor
 from promptlab.models.session import Session
@@ -26,11 +29,16 @@ from promptlab.run.record import Run, now
 from promptlab.run.rubric import Rubric
 from promptlab.run.variants import ColumnSolver
 from promptlab.stats.drift import ASK_AGAIN, FALL
+from promptlab.stats.stopping import uniform_hash
 from promptlab.suggest.dimensions import with_grader
 from promptlab.workflows.regression import ASKED_AGAIN, RegressionRun
 from promptlab.workflows.runs import load_run
 
 GateRun = RegressionRun | StrPath
+
+# A service can be deployed anew with no trace in the experiment. So a run that goes on more than this many
+# seconds after it began checks that many of its answers, and starts afresh if their mean moves by this much.
+_SAME_SITTING, _SPOT_CHECKS, _MOVED = 600, 10, 0.05
 
 
 class _Gate:
@@ -57,8 +65,38 @@ class _Gate:
         if others := [dimension.id for dimension in dimensions if dimension not in self.dimensions]:
             self.notes.append(f"Not applied, since they need two sides to compare: {', '.join(others)}.")
         graders = [rubric.grader(dimension, self.variant.name) for dimension in self.dimensions]
-        tasks = [Task([self.variant], grader) for grader in [self.similarity, *graders]]
-        self.engine = Engine(setup.cases, tasks, range(experiment.repeats))
+        self._graders = [self.similarity, *graders]
+        self.engine = self._engine(setup.cases, range(experiment.repeats))
+
+    def _engine(self, cases: Sequence[Case], repeats: Sequence[int]) -> Engine:
+        return Engine(cases, [Task([self.variant], grader) for grader in self._graders], repeats)
+
+    async def evaluate(self, session: Session, run: str) -> None:
+        """Go on with that run if it was interrupted, unless the system no longer answers as it did then."""
+        lately = session.cache.noted(run, "salt", within=_SAME_SITTING)
+        session.salt = session.cache.begin(run)
+        await self.engine.run(session)
+        if not lately and await self._has_changed(session):
+            session.cache.finish(run)
+            session.salt = session.cache.begin(run)
+            self.engine = self._engine(self.engine.cases, self.engine.repeats)
+            await self.engine.run(session)
+
+    async def _has_changed(self, session: Session) -> bool:
+        """Whether a few of the questions whose answers were kept score otherwise when asked again."""
+        cached = {output.id for output in self.engine.outputs.values() if output.cached}
+        kept = [case for case in self.engine.cases if case.id in cached]
+        if not kept:
+            return False
+        sample = sorted(kept, key=lambda case: uniform_hash(case.id, "spot check"))[:_SPOT_CHECKS]
+        check, salt = self._engine(sample, [0]), session.salt
+        session.salt = uuid.uuid4().hex
+        await check.run(session)
+        session.salt = salt
+        both = check.scores().merge(self.engine.scores(), on=["id", "dimension", "repeat"])
+        moves = both["value_x"].fillna(0) - both["value_y"].fillna(0)
+        shift = moves[both["dimension"] == SIMILARITY.id].mean()
+        return bool(moves.abs().max() >= FALL or abs(shift) >= _MOVED)
 
     def result(self, baseline: RegressionRun | None) -> RegressionRun:
         run = self.setup.record(self.engine, self.dimensions, notes=self.notes)
@@ -130,8 +168,7 @@ def gate(
         return [(work.variant.name, case) for case in work.result(earlier).queue["id"]]
 
     async def evaluate(session: Session) -> RegressionRun:
-        session.salt = session.cache.begin(resume_key)
-        await work.engine.run(session)
+        await work.evaluate(session, resume_key)
         await add_reasons(session, setup.judge, work.engine, shown)
         return await work.ask_again(session, work.result(earlier))
 
