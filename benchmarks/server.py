@@ -1,10 +1,13 @@
 """The benchmarks' model server on 127.0.0.1. It prints its address, and runs until its stdin closes.
 
 A model's name is its delay in seconds. With "-one" after it calls are served in turn, and with "-eight" any
-more than eight at once get a 429. GET /calls gives the number of calls served since the last GET.
+more than eight at once get a 429.
+The model "world" replies at once, as world.py's simulated task does.
+GET /calls gives the number of calls served since the last GET.
 """
 
 import asyncio
+import functools
 import json
 import re
 import sys
@@ -25,6 +28,18 @@ def reply(text: str) -> str:
     return json.dumps({"reason": "It is more helpful.", "winner": "A" if first else "B", "score": int(first)})
 
 
+@functools.cache
+def world():
+    from world import World
+
+    return World()
+
+
+def world_reply(body: dict) -> str:
+    found = world().reply(body["messages"], body.get("response_format"), world().calls)
+    return found if isinstance(found, str) else json.dumps(found)
+
+
 async def serve() -> None:
     calls, slots = (
         0,
@@ -38,9 +53,13 @@ async def serve() -> None:
         if room == "eight" and slots[room].locked():
             return web.json_response({"error": "Too many at once."}, status=429)
         calls += 1
-        async with slots[room]:
-            await asyncio.sleep(float(delay))
-        message = {"role": "assistant", "content": reply("\n".join(m["content"] for m in body["messages"]))}
+        if delay == "world":
+            text = world_reply(body)
+        else:
+            async with slots[room]:
+                await asyncio.sleep(float(delay))
+            text = reply("\n".join(m["content"] for m in body["messages"]))
+        message = {"role": "assistant", "content": text}
         return web.json_response(
             {
                 "id": "1",

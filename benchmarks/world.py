@@ -9,6 +9,7 @@ import random
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from string import ascii_lowercase
 from unittest import mock
 
 from promptlab.models.request import Reply
@@ -102,6 +103,9 @@ class World:
         if "pass" in keys:
             return self.judge(re.search(r"criterion\?\n(\w+)", text)[1], quoted(text, "answer")[0])
         self.calls += 1
+        if "cases" in keys:
+            letters = self._random(text, repeat).choices
+            return {"cases": [{"input": "".join(letters(ascii_lowercase, k=60))} for _ in range(15)]}
         if "themes" in keys:
             names = [name for name in [*self.planted, "rambles"] if name in examples]
             names = [*sorted(names, key=examples.count, reverse=True), *EMPTY_THEMES]

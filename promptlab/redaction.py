@@ -82,14 +82,14 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
         return change(value)
     if value is None or isinstance(value, (int, float)):
         return value
-    if isinstance(value, dict):
-        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         items = [map_strings(item, change) for item in value]
         return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-        return dataclasses.replace(value, **map_strings(fields, change))
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return type(value)(**{name: map_strings(getattr(value, name), change) for name in names})
     return value
 
 

@@ -44,8 +44,8 @@ def asking(server, key):
 def click(panel, label):
     boxes = [panel.offer, panel.job.controls, panel.actions]
     next(b for box in boxes for b in box.children if getattr(b, "description", "") == label).click()
-    if panel.job.thread:
-        panel.job.thread.join()
+    for thread in filter(None, [panel.job.planner, panel.job.thread]):
+        thread.join()
 
 
 def run(*arguments):
@@ -170,6 +170,10 @@ def test_harm_that_only_the_held_back_cases_show_is_not_offered(world, server):
     server.script = harming
     found = pl.improve(path, progress=False)
     assert (found.best, found.decision, found.prompt) == (MENDED, "MIXED", None)
+
+
+def test_thirty_cases_are_split_in_half_however_their_lots_fall(world):
+    assert "15 are held back" in repr(plan_improve(world(30)))
 
 
 def test_it_says_before_spending_what_cannot_work(world, server, tmp_path):

@@ -592,8 +592,11 @@ def test_a_steps_plan_goes_when_the_experiment_changes(path):
     bench = pl.Workbench(path)
     run(bench)
     panel = bench.table.blame
-    panel.offer.children[0].click()
-    assert "new calls" in shown(panel)
+    with panel.bench.lock:
+        panel.offer.children[0].click()
+        assert "Counting" in shown(panel) and panel.job.controls.layout.display == "none"
+    panel.job.planner.join()
+    assert "new calls" in shown(panel) and panel.job.controls.layout.display is None
     set_model(bench, "judge", input_cost_per_token="900")
     assert "new calls" not in shown(panel), "its price is no longer what Run it would pay"
 

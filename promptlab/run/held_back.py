@@ -1,5 +1,6 @@
 """Which of the cases a run may see."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,14 @@ class Part:
             "notes": self.notes,
             "unconfirmed": self.unconfirmed,
         }
+
+
+def nearest_share(cases: Sequence[Case], share: float) -> float:
+    """The share nearest to this one that leaves enough units in each part, if any does."""
+    lots = sorted(uniform_hash(unit, "held back") for unit in {case.unit for case in cases})
+    if len(lots) < 2 * FEWEST_IN_A_PART:
+        return share
+    return min(max(share, lots[FEWEST_IN_A_PART]), lots[-FEWEST_IN_A_PART])
 
 
 def choose_part(setup: Setup, *, confirm: bool) -> Part:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from promptlab import __version__
 from promptlab.cases.cells import Frame, as_text
+from promptlab.files import digest
 from promptlab.models.budget import Spend
 from promptlab.report.page import Block, Text
 from promptlab.report.result import Presentable
@@ -96,6 +97,16 @@ class Run:
         rows = rows.drop_duplicates("id")
         texts = rows["transcript"].fillna(rows["text"]) if whole and "transcript" in rows else rows["text"]
         return dict(zip(rows["id"].tolist(), texts.tolist(), strict=True))
+
+    @cached_property
+    def hashes(self) -> dict[str, dict[str, str]]:
+        """By variant and case, a hash of the whole first answer. Labels are tied to it."""
+        variants = [] if self.outputs is None else self.outputs["variant"].unique()
+        # The prefix stops a spreadsheet from reading a hash of digits as a number.
+        return {
+            variant: {case: f"h{digest(text)}" for case, text in self.answers(variant, whole=True).items()}
+            for variant in variants
+        }
 
 
 def scores_from(judgments: pd.DataFrame, baseline: str) -> pd.DataFrame:

@@ -80,7 +80,8 @@ class Bench(Showing):
             for panel in list(self._panels.values()):
                 for field in panel.unsaved():
                     field.store()
-            self.reload()
+            # Otherwise the plan would be worked out again beside the run, and halve its speed.
+            self.reload(only_if_changed=True)
 
     def reload_soon(self) -> None:
         """After a keystroke: reading thousands of cases again can wait for a pause."""
@@ -90,7 +91,7 @@ class Bench(Showing):
         self._timer.daemon = True
         self._timer.start()
 
-    def reload(self, latest: Latest = None) -> None:
+    def reload(self, latest: Latest = None, *, only_if_changed: bool = False) -> None:
         with self.lock:
             latest = latest or self.latest
             self.rubric = None
@@ -111,9 +112,11 @@ class Bench(Showing):
                 notes.append(STALE)
             self.standing.show(*notes)
             stamps = [path.stat().st_mtime_ns for path in self.experiment.files if path.exists()]
+            before = self.edition
             self.edition = digest([stamps, latest and latest.about.time])
             self.latest = latest
-            self.readings += 1
+            if self.edition != before or not only_if_changed:
+                self.readings += 1
 
     def _read(self) -> Rubric:
         if not self.experiment.has_cases:

@@ -61,7 +61,8 @@ class GateReview(BenchPanel):
 
     def refresh(self) -> None:
         bench = self.bench
-        self.job.replan(self._planned)
+        # The first plan is waited for, so that a saved notebook shows it.
+        self.job.replan(self._planned, wait=self.job.planner is None)
         if self.run:
             self.run = self.run.with_thresholds(**bench.experiment.thresholds.model_dump())
         visible(self._review, self.run)

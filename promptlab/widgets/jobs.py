@@ -22,6 +22,8 @@ from promptlab.workflows.improving import Improvement, plan_improve
 from promptlab.workflows.runs import replace_candidate
 from promptlab.workflows.themes import wants_cases
 
+COUNTING = Text("Counting the calls…", "quiet")
+
 Work = Callable[[Monitor], object]
 Offers = dict[str, dict[str, Any]]
 Actions = dict[str, Callable[[], object]]
@@ -50,16 +52,18 @@ class Job:
     def running(self) -> bool:
         return self._monitor is not None
 
-    def replan(self, plan: Callable[[], Sequence[Block]]) -> None:
+    def replan(self, plan: Callable[[], Sequence[Block]], *, wait: bool) -> None:
         """Work out on a thread what it would take. Only the newest request is shown."""
-        first = self.planner is None
-        self.planner = threading.Thread(target=self._show_plan, args=(plan,), daemon=True)
+        self.planner = threading.Thread(target=self._show_plan, args=(plan, wait), daemon=True)
         self.planner.start()
-        # The first is waited for, so that a saved notebook shows it.
-        if first:
+        if wait:
             self.planner.join()
 
-    def _show_plan(self, plan: Callable[[], Sequence[Block]]) -> None:
+    def _show_plan(self, plan: Callable[[], Sequence[Block]], at_once: bool) -> None:
+        if not at_once:
+            # Python runs one thread at a time, so the panels are first left to catch up with the files.
+            with self._panel.bench.lock:
+                pass
         with self._planning:
             if self.planner is not threading.current_thread():
                 return
@@ -148,10 +152,15 @@ class _Step(BenchPanel):
             self._clear()
             self._options = self._offers()[label]
             self._offered_on = self.bench.latest
-            self.job.plan.show(
-                Heading(label), *self._plan(self.bench.path, **self._options).blocks(full=False)
-            )
+            visible(self.job.controls, False)
+            self.job.plan.show(COUNTING)
             visible(self._planned, True)
+            self.job.replan(partial(self._count, label, self._options), wait=False)
+
+    def _count(self, label: str, options: dict[str, Any]) -> list[Block]:
+        plan = self._plan(self.bench.path, **options)
+        visible(self.job.controls, options is self._options)
+        return [Heading(label), *plan.blocks(full=False)]
 
     def _run(self, monitor: Monitor) -> None:
         found = self._work(self.bench.path, **self._options, progress=monitor)

@@ -21,7 +21,7 @@ from promptlab.stats.verdicts import STOP_REASONS
 from promptlab.suggest.diff import word_diff
 from promptlab.widgets.bench import STALE, Bench, BenchPanel, Latest
 from promptlab.widgets.dimensions import store
-from promptlab.widgets.jobs import Job
+from promptlab.widgets.jobs import COUNTING, Job
 from promptlab.widgets.models import ModelPanel, set_verdict
 from promptlab.widgets.parts import Field, View, as_typed, check_box, number_in, row, text_box, visible
 from promptlab.workflows.comparing import try_case
@@ -79,7 +79,8 @@ class RunPanel(BenchPanel):
         if not experiment.held_back:
             self.confirm.mirror(False)
         self._show_outcome()
-        self.job.replan(self._planned)
+        # The first plan is waited for, so that a saved notebook shows it.
+        self.job.replan(self._planned, wait=self.job.planner is None)
 
     def _show_outcome(self) -> None:
         bench = self.bench
@@ -122,7 +123,7 @@ class RunPanel(BenchPanel):
         return blocks
 
     def _choose(self, _: bool) -> None:
-        self.job.plan.show(Text("Counting the calls…", "quiet"))
+        self.job.plan.show(COUNTING)
         self.refresh()
 
     def _set_early(self, early: bool) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,11 +63,19 @@ def answers_in(outputs: pd.DataFrame) -> dict[tuple[str, str], list[Answer]]:
     return found
 
 
+@lru_cache(maxsize=1)
+def _by_case(run: Run) -> tuple[dict[str, dict[Any, Any]], dict[tuple[str, str], list[Answer]]]:
+    """Its cases and its answers. They are kept, since each new label makes a new result of the same run."""
+    rows = [] if run.cases is None else run.cases.to_dict("records")
+    answers = defaultdict(list) if run.outputs is None else answers_in(run.outputs)
+    return defaultdict(dict, {row["id"]: row for row in rows}), answers
+
+
 class Casebook:
     """A run's cases, each with the answers of these variants and what the graders said of them."""
 
-    def __init__(self, run: Run, variants: Sequence[str]) -> None:
-        self._run, self._variants = run, variants
+    def __init__(self, run: Run, variants: Sequence[str], scores: pd.DataFrame) -> None:
+        self._run, self._variants, self._scores = run, variants, scores
 
     @cached_property
     def columns(self) -> list[str]:
@@ -128,16 +136,15 @@ class Casebook:
 
     @cached_property
     def _cases(self) -> dict[str, dict[Any, Any]]:
-        rows = [] if self._run.cases is None else self._run.cases.to_dict("records")
-        return defaultdict(dict, {row["id"]: row for row in rows})
+        return _by_case(self._run)[0]
 
     @cached_property
     def _answers(self) -> dict[tuple[str, str], list[Answer]]:
-        return defaultdict(list) if self._run.outputs is None else answers_in(self._run.outputs)
+        return _by_case(self._run)[1]
 
     def _reasons(self, rows: pd.DataFrame) -> dict[tuple[str, str], list[tuple[str, str]]]:
         """What the grader said of each row's case and dimension, in each order."""
-        scores = self._run.scores[self._run.scores["id"].isin(rows["id"].unique())]
+        scores = self._scores[self._scores["id"].isin(rows["id"].unique())]
         found: dict[tuple[str, str], list[tuple[str, str]]] = {
             key: [] for key in _rows(rows, "id", "dimension")
         }
@@ -164,7 +171,7 @@ class Browser(Casebook):
     """The cases of a comparison. Where people have labelled one, it goes by their label."""
 
     def __init__(self, result: Pair) -> None:
-        super().__init__(replace(result.run, scores=result.scores), (result.baseline, result.candidate))
+        super().__init__(result.run, (result.baseline, result.candidate), result.scores)
         self._result = result
 
     @cached_property

@@ -36,7 +36,7 @@ from promptlab.stats.ratio import mean_interval
 from promptlab.stats.verdicts import ADVISED_CASES, Estimate
 from promptlab.workflows.audit import Audit
 from promptlab.workflows.browsing import EXPLORATORY, Browser, Slices
-from promptlab.workflows.pair import ESTIMATE, Pair, answer_hash
+from promptlab.workflows.pair import ESTIMATE, Pair
 from promptlab.workflows.sides import Side, per_case, usage
 from promptlab.workflows.themes import next_step, saved_themes, theme_blocks
 
@@ -199,13 +199,9 @@ class Comparison(Pair):
         """The judgments as JSON Lines, which ``analyze`` reads back to the same verdicts."""
         rows = self.judgments.assign(unconfirmed=self.about.unconfirmed, format=ROWS_FORMAT)
         if self.outputs is not None:
-            hashes = {}
-            for variant in [self.baseline, *self.by_candidate]:
-                for case, text in self.run.answers(variant, whole=True).items():
-                    hashes[variant, case] = answer_hash(text)
             for side in "ab":
                 keys = zip(rows[f"model_{side}"], rows["id"], strict=True)
-                rows[f"{side}_hash"] = [hashes.get(key) for key in keys]
+                rows[f"{side}_hash"] = [self.run.hashes.get(variant, {}).get(case) for variant, case in keys]
         rows = pd.DataFrame(redact_data(rows.to_dict("list")))
         text = rows.to_json(orient="records", lines=True, force_ascii=False, double_precision=15)
         return written(text, path)

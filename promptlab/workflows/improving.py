@@ -24,7 +24,7 @@ from promptlab.redaction import disguise
 from promptlab.report.page import Badge, Banner, Block, Diff, Heading, Table, Text, count
 from promptlab.report.result import Presentable
 from promptlab.run.engine import Engine, Task
-from promptlab.run.held_back import FEWEST_IN_A_PART, choose_part
+from promptlab.run.held_back import FEWEST_IN_A_PART, choose_part, nearest_share
 from promptlab.run.history import save_attempt
 from promptlab.run.plan import Plan, with_step
 from promptlab.run.rubric import Rubric
@@ -354,7 +354,7 @@ def _search(experiment: ExperimentLike, candidate: str | None) -> Search:
         candidates={},
         judge=rubric.setup.writer("prompts"),
         dimensions=list(rubric.dimensions),
-        held_back=given.held_back or min(0.5, _MOST_HELD / units),
+        held_back=given.held_back or nearest_share(rubric.setup.cases, min(0.5, _MOST_HELD / units)),
         max_calls=MAX_CALLS if given.max_calls is None else given.max_calls,
     )
     rubric = Rubric(pinned)

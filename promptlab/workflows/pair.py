@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from promptlab.cases.cells import Frame
-from promptlab.files import digest
 from promptlab.report.page import INTERVAL, percent
 from promptlab.report.result import without_nan
 from promptlab.run.record import Result
@@ -85,10 +84,8 @@ class Pair(Result):
     def answer_hashes(self) -> dict[str, tuple[str, str]]:
         """For each case, the hashes of the baseline's and the candidate's first answers."""
         if self.outputs is not None:
-            old, new = (self.run.answers(side, whole=True) for side in (self.baseline, self.candidate))
-            return {
-                case: (answer_hash(old[case]), answer_hash(new[case])) for case in old.keys() & new.keys()
-            }
+            old, new = (self.run.hashes.get(side, {}) for side in (self.baseline, self.candidate))
+            return {case: (old[case], new[case]) for case in old.keys() & new.keys()}
         if "a_hash" not in self.scores:
             return {}
         rows = self.scores[self.scores["variant"] == self.baseline]
@@ -246,11 +243,6 @@ class Pair(Result):
         for name, breakdown in self.breakdowns.items():
             by_dimension[name] |= breakdown.to_dict()
         return {"decision": self.decision, "reason": self.reason, "by_dimension": without_nan(by_dimension)}
-
-
-def answer_hash(text: str) -> str:
-    # The prefix stops a spreadsheet from reading a hash of digits as a number.
-    return f"h{digest(text)}"
 
 
 def summary_row(dimension: str, outcomes: pd.DataFrame, finding: Finding) -> dict[str, Any]:

@@ -182,9 +182,7 @@ class Scoring(Result):
         blocks += [block for breakdown in self.breakdowns.values() for block in breakdown.blocks()]
         if len(rows := self.failures.drop_duplicates(["id", "dimension"])):
             rows = rows.assign(outcome=rows["value"].isna().map({True: "missing", False: "fails"}))
-            cards = Casebook(replace(self.run, scores=self.run.marks), [self.candidate]).listed(
-                rows, full=full
-            )
+            cards = Casebook(self.run, [self.candidate], self.run.marks).listed(rows, full=full)
             blocks += [Heading(f"What it gets wrong: {count(cards.total, 'case')}"), cards]
         return [*blocks, Heading("Method"), Facts(self.facts())] if full else [*blocks, *self.spent()]
 
