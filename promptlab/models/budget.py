@@ -111,6 +111,7 @@ class Usage:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._seen: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._last_seen = functools.cache(functools.partial(cache.noted, "usage"))
 
     def add(self, request: Request, reply: Reply) -> None:
         if (written := reply.output_tokens) is not None:
@@ -125,7 +126,7 @@ class Usage:
 
     def expected(self, request: Request, input_tokens: int) -> tuple[int, float | None]:
         """The likely output tokens and cost."""
-        seen = self._cache.noted("usage", request.kind)
+        seen = self._last_seen(request.kind)
         written = round(seen["written"] / seen["calls"]) if seen else request.output_tokens
         cost = price(request.model, input_tokens, written)
         if cost and seen and seen["base"] and seen["paid"]:
