@@ -9,6 +9,7 @@ install: .venv/installed
 
 .venv/runs-the-demo: pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "promptlab needs Python 3.14 or later. Name one: make PYTHON=PATH")'
+	@echo "Installing into .venv, which takes a minute or a few."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps -c requirements.lock uv
 	$(INSTALL) '.[local]'
@@ -25,6 +26,7 @@ demo: .venv/runs-the-demo
 	@$(BIN)/promptlab compare data/support/experiment.yaml --html data/support/experiment-report.html || [ $$? -eq 2 ]
 	@printf '\nThe fix: go on quoting the policy, and drop only the sign-off.\n\n'
 	@$(BIN)/promptlab compare data/support/fix.yaml --html data/support/fix-report.html || [ $$? -eq 2 ]
+	@printf '\nTo run promptlab yourself: source .venv/bin/activate\n'
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal

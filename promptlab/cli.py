@@ -152,7 +152,10 @@ def _cost_first(plan: Callable[..., Any], work: Callable[..., Any], dry_run: boo
     """Work that shows its plan before it starts. In a dry run, the plan is all."""
 
     def both(*arguments: Any, **keys: Any) -> Any:
-        click.echo(f"{plan(*arguments, **keys)!r}\n", err=True)
+        import dataclasses
+
+        brief = dataclasses.replace(plan(*arguments, **keys), first_requests={})
+        click.echo(f"{brief!r}\n", err=True)
         return work(*arguments, **keys)
 
     return plan if dry_run else both
@@ -311,7 +314,7 @@ def accept(file: Path, run: Path, note: str) -> None:
     from promptlab.workflows import gating
 
     accepted = gating.accept(file, run, note)
-    click.echo(f"The baseline is now {accepted.path}. Commit it. {accepted.acceptance}")
+    click.echo(f"The baseline is now {accepted.path}. Commit it and {file}. {accepted.acceptance}")
 
 
 @cli.command()

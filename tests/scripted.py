@@ -76,6 +76,8 @@ def prefer(call, merit):
 class Server:
     """Set ``script``; read ``calls`` and ``peak``, the most that were in progress at once."""
 
+    base, route = "/v1", "/{base:.*}/chat/completions"
+
     def __init__(self, script=None):
         self.script, self.calls, self.active, self.peak = script, [], 0, 0
         self._loop = asyncio.new_event_loop()
@@ -104,11 +106,11 @@ class Server:
 
     async def _start(self):
         app = web.Application(client_max_size=2**26)
-        app.router.add_post("/{base:.*}/chat/completions", self._handle)
+        app.router.add_post(self.route, self._handle)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1"
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}{self.base}"
 
     async def _handle(self, request):
         call = Call(await request.json(), {k.lower(): v for k, v in request.headers.items()}, request)

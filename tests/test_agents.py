@@ -102,15 +102,9 @@ def test_results_and_errors_go_back_and_a_rerun_is_free(server, experiment, send
 
 
 class Anthropic(Server):
-    async def _start(self):
-        app = web.Application()
-        app.router.add_post("/v1/messages", self._message)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+    base, route = "", "/v1/messages"
 
-    async def _message(self, request):
+    async def _handle(self, request):
         self.calls.append(call := Call(await request.json(), {}, request))
         blocks, reason = [{"type": "text", "text": "Done."}], "end_turn"
         if len(call.body["messages"]) == 1:

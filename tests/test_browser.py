@@ -68,6 +68,12 @@ def test_workbench_from_edit_to_export_and_restart(open_notebook, server, write_
     press(run, "Run")
     expect(run).to_contain_text("MIXED")
 
+    notebook.page.set_viewport_size({"width": 320, "height": 1400})
+    label = run.locator("label", has_text="Stop early")
+    eventually(lambda: run.bounding_box()["width"] < 320)
+    assert label.evaluate("label => label.scrollWidth <= label.clientWidth")
+    notebook.page.set_viewport_size({"width": 1280, "height": 1400})
+
     description = dimensions.locator(".pl-item").first.locator("input[type=text]").last
     description.fill("Is warm.")
     description.press("Enter")
@@ -240,3 +246,11 @@ def test_report_is_self_contained_literal_and_searchable(browser, server, write_
     assert page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
     assert (requests, errors) == ([(tmp_path / "report.html").as_uri()], [])
+
+
+def test_every_figure_keeps_its_heading_on_a_phone(browser):
+    example = ROOT / "data" / "judged"
+    page = browser.new_page(viewport={"width": 375, "height": 700})
+    page.set_content(pl.analyze(example / "tiny-judge.jsonl", cases=example / "cases.csv").audit.to_html())
+    second = page.locator("td").nth(1)
+    assert "First answer won" in second.evaluate("cell => getComputedStyle(cell, '::before').content")

@@ -223,15 +223,9 @@ def test_runs_share_their_sockets(job, tmp_path):
 class AnthropicServer(Server):
     """The same scripts, behind the Messages protocol."""
 
-    async def _start(self):
-        app = web.Application()
-        app.router.add_post("/v1/messages", self._message)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+    base, route = "", "/v1/messages"
 
-    async def _message(self, request):
+    async def _handle(self, request):
         body = await request.json()
         turns = [{"role": "system", "content": body["system"]}, *body["messages"]]
         cached = 90 if "cache_control" in body["system"][0] else 0

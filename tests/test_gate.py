@@ -344,3 +344,28 @@ def test_the_keyless_judge_passes_paraphrases_and_blocks_changed_facts(write_exp
     )
     assert (first.decision, second.decision) == ("PASS", "BLOCK")
     assert second.pairs["drift_flag"].all()
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("addition", "decision"), [("A $50 fee applies.", "REVIEW"), ("Thanks for asking!", "PASS")]
+)
+def test_the_keyless_judge_sends_an_added_claim_to_review(write_experiment, addition, decision):
+    facts = {f"How long is plan {days}?": f"It takes {days} days." for days in range(2, 12)}
+    cases = [{"input": asked, "reference": fact, "old": fact, "new": fact} for asked, fact in facts.items()]
+    cases[3]["new"] += f" {addition}"
+    experiment = Experiment.load(
+        write_experiment(cases, candidate={"column": "old"}, judge={"name": "local"})
+    )
+    first = gate(experiment, progress=False)
+    second = gate(experiment.replace(candidate={"column": "new"}), baseline=first, progress=False)
+    assert second.decision == load_run(second.path).decision == decision
+    assert second.queue["status"].tolist() == (["added"] if decision == "REVIEW" else [])
+
+
+def test_an_accepted_baseline_that_the_file_does_not_name_stops_the_run(world):
+    world.with_baseline().configure()
+    with pytest.raises(PromptlabError, match=r"baseline_run: baseline\.jsonl"):
+        world.run()
+    assert not world.server.calls
+    assert world.run(baseline=False).decision == "PASS"

@@ -80,9 +80,17 @@ def test_a_lost_class_stops_a_gain_however_the_run_is_read(tmp_path):
         assert 'worse on "fraud" in team' in read.reason
 
 
+@pytest.mark.parametrize("fraud", [["billing"] * 3, ["billing"] * 5, ["billing"] * 5 + ["fraud"]])
+def test_a_class_too_rare_for_the_test_cannot_be_given_up(fraud):
+    result = compare(gaining(fraud))
+    assert (result.decision, result.exit_code("no-worse")) == ("INCONCLUSIVE", 2)
+    assert "all but lost fraud" in result.reason
+
+
 def test_the_classes_share_the_error_and_related_cases_count_once():
-    assert compare(gaining(["billing"] * 5)).decision == "BETTER"
-    cases = gaining(["billing"] * 6)
+    assert compare(gaining(["fraud"] * 9 + ["billing"] * 5)).decision == "BETTER"
+    cases = gaining(["fraud"] * 9 + ["billing"] * 6)
+    assert compare(cases).decision == "MIXED"
     cases[-1]["input"] = cases[-2]["input"]
     assert compare(cases).decision == "BETTER"
 

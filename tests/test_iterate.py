@@ -127,7 +127,7 @@ def test_history_going_back_and_promoting(server, write_experiment, tmp_path):
         ["Say bad. → Say good.", 24],
         ["Say bad. → Say poor.", 12],
     ]
-    assert "good 100% better" in repr(history)
+    assert "good better (100%)" in repr(history)
     assert (pl.load_run(path, 1).decision, pl.load_run(path).path) == ("BETTER", history[2].path)
 
     prompt.write_text("A draft that never ran.")

@@ -80,7 +80,7 @@ def test_a_folder_answers_and_judges_until_its_weights_change(tmp_path, write_ex
     told = set()
     monkeypatch.setattr(chat.Chat, "answer", telling(chat.Chat.answer, told, monitor := Monitor()))
     result = pl.compare(path, progress=monitor)
-    assert told == {"writing 3 at once", "grading"} and monitor.doing == ""
+    assert told == {"writing 3 replies together", "grading"} and monitor.doing == ""
     assert result.summary["n"].tolist() == [3, 3]
     assert result.scores["reason"].str.startswith("The judge gives").all()
     assert pl.compare(path).about.spend["calls"] == 0

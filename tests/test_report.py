@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 import shop
+from conftest import ROOT
 from markdown_it import MarkdownIt
 from scripted import failure
 
@@ -112,3 +113,30 @@ def test_a_result_with_no_verdicts_still_shows():
     rows = [{"id": i, "model_a": "baseline", "model_b": "candidate", "score": None} for i in range(3)]
     text = Parsed(pl.analyze(rows).to_html()).text
     assert "INSUFFICIENT_EVIDENCE" in text and "nan" not in text
+
+
+def test_a_judge_that_mostly_flips_is_not_met_with_more_cases():
+    example = ROOT / "data" / "judged"
+    result = pl.analyze(example / "tiny-judge.jsonl", cases=example / "cases.csv")
+    assert "Next: use a better judge" in repr(result)
+
+
+def stored(**keys):
+    cases = [{"input": f"Why {n}?", "old": "A", "new": "B"} for n in range(40)]
+    sides = {"baseline": {"column": "old"}, "candidate": {"column": "new"}}
+    short = {"dimensions": [{"id": "short", "rule": {"max_words": 5}}]}
+    return pl.Experiment(cases=cases, **sides, **short | keys)
+
+
+def test_the_last_words_fit_what_was_asked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert repr(pl.compare(stored(), require="no-worse")).endswith("the requirement of being no worse.")
+    assert repr(pl.score(stored())).startswith("SCORED")
+    with pytest.raises(pl.PromptlabError, match=r"`columns: \{reference: \.\.\.\}`"):
+        pl.plan(stored(dimensions=[{"id": "team", "rule": {"label": "{{reference}}"}}]))
+
+
+def test_a_run_in_which_every_call_failed_says_so_once(server, write_experiment):
+    server.script = lambda call: failure(400, "No such thing.")
+    told = repr(pl.compare(write_experiment(**shop.keys(server)), progress=False))
+    assert told.count("No such thing") == 1 and len(told.splitlines()) < 12

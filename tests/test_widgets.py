@@ -754,3 +754,13 @@ def test_logs_with_their_own_system_message_are_settled_by_a_control(server, wri
 def test_the_first_notebook_cannot_change_the_fourths_baseline(example):
     pl.Workbench(example).prompts.baseline.widget.value = "Mine."
     assert pl.Experiment.load(example.with_name("iterate.yaml")).draft("baseline") != "Mine."
+
+
+def test_an_attempt_with_no_prompt_offers_no_way_back(write_experiment):
+    cases = [{"input": f"Why {n}?", "old": "A", "new": "B"} for n in range(10)]
+    sides = {"baseline": {"column": "old"}, "candidate": {"column": "new"}}
+    path = write_experiment(cases, dimensions=[{"id": "short", "rule": {"max_words": 5}}], **sides)
+    pl.compare(path, progress=False)
+    panel = pl.Workbench(path).history
+    assert panel.attempt.value == 1
+    assert panel.back.layout.display == panel.promote.layout.display == "none"

@@ -69,9 +69,12 @@ class PlainFiller:
         self.columns = {name: as_read(cases, c) for name in names if (c := find_column(cases, name))}
         for name in names:
             if name not in self.columns and _NAME.fullmatch(name):
+                remedy = "Add it or remove the placeholder"
+                if name in ("reference", "context"):
+                    remedy = f"Add it, or name its column in `columns: {{{name}: ...}}`"
                 raise PromptlabError(
-                    f'{cases.provenance.source}: no "{name}" column, which {owner} needs. Add it or '
-                    f"remove the placeholder. The columns are {listing(cases.columns)}."
+                    f'{cases.provenance.source}: no "{name}" column, which {owner} needs. '
+                    f"{remedy}. The columns are {listing(cases.columns)}."
                 )
             if name in self.columns and (absent := cases[self.columns[name]].isna()).any():
                 raise PromptlabError(

@@ -126,6 +126,16 @@ def claims_in(text: str) -> list[str]:
     return [claim for claim in claims if not _POLARITY.fullmatch(claim)] or claims
 
 
+def added_claims(before: str, after: str, references: list[str]) -> list[str]:
+    """Where ``after`` keeps every claim of ``before``, those that it adds and no reference has."""
+    old = set(map(normalised, claims_in(before)))
+    new = {normalised(claim): claim for claim in claims_in(after)}
+    if not old or not old <= new.keys():
+        return []
+    known = old | {normalised(claim) for reference in references for claim in claims_in(reference)}
+    return [claim for plain, claim in new.items() if plain not in known]
+
+
 def unprefixed(claim: str) -> str:
     """The claim without its "Yes," or "No,", which means nothing away from the question."""
     opening = _POLARITY.match(claim)

@@ -148,7 +148,7 @@ def _run(jobs: list[_Job]) -> Sequence[Reply | CallError]:
         return [Reply(json.dumps([next(found) for _ in r.pairs]), nli.version()) for r in requests]
     monitor.doing = "loading the model"
     model = chat.loaded(source, hub.version(source))
-    monitor.doing = "grading" if jobs[0].grades else f"writing {len(jobs)} at once"
+    monitor.doing = "grading" if jobs[0].grades else f"writing {len(jobs)} replies together"
     started = time.monotonic()
     results = model.answer(requests, lambda: all(job.reply.done() for job in jobs))
     each = (time.monotonic() - started) / len(jobs)

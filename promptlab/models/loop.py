@@ -37,7 +37,7 @@ class Monitor:
     @property
     def status(self) -> str:
         if self.stops:
-            return "stopping, and keeping the replies in flight"
+            return "Stopping, and keeping the replies in flight"
         return "; ".join(filter(None, [self.doing, str(self.spend)]))
 
     def stop(self) -> None:

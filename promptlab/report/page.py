@@ -12,10 +12,10 @@ Span = tuple[Literal["same", "removed", "added"], str]
 _LOOKS = {
     "PASS": ("good", "✓"),
     **dict.fromkeys(["BETTER", "win"], ("good", "▲")),
-    **dict.fromkeys(["WORSE", "BLOCK", "loss", "drifted"], ("bad", "▼")),
+    **dict.fromkeys(["WORSE", "BLOCK", "loss", "drifted", "fails", "failing"], ("bad", "▼")),
     **dict.fromkeys(["MIXED", "REVIEW", "COULD_NOT_EVALUATE"], ("caution", "!")),
-    **dict.fromkeys(["borderline", "missing", "unscored", "unanswered"], ("caution", "!")),
-    **dict.fromkeys(["TIED", "tie"], ("plain", "=")),
+    **dict.fromkeys(["added", "borderline", "missing", "unscored", "unanswered"], ("caution", "!")),
+    **dict.fromkeys(["TIED", "tie", "SCORED"], ("plain", "=")),
 }
 _BADGES = ("{verdict}", "{outcome}")
 INTERVAL = "{ci_low:.1%}–{ci_high:.1%}"

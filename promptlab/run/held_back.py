@@ -54,8 +54,9 @@ def choose_part(setup: Setup, *, confirm: bool) -> Part:
     rest = [case for case in cases if uniform_hash(case.unit, "held back") >= experiment.held_back]
     if min(len(held), len(rest)) < FEWEST_IN_A_PART:
         note = (
-            f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back, since each part needs "
-            f"{FEWEST_IN_A_PART}. Add cases, or remove `held_back`."
+            f"Unconfirmed: {count(len(cases), 'case')} are too few to hold some back: they split "
+            f"{len(rest)} to {len(held)}, and each part needs {FEWEST_IN_A_PART}. Add cases, or remove "
+            "`held_back`."
         )
         return Part("all", cases, 0, [note], unconfirmed=True)
     # A run on all the cases saw the held-back ones too.

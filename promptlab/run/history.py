@@ -50,10 +50,11 @@ class Attempt:
         if self.kind == "scoring":
             rates = {name: e.get("pass_rate") for name, e in self.result["by_dimension"].items()}
             return "; ".join(f"{name} {percent(rate)}" for name, rate in rates.items() if rate is not None)
-        return "; ".join(
-            f"{name} {'–' if e['preference'] is None else percent(e['preference'])} {e['verdict'].lower()}"
-            for name, e in self.result["by_dimension"].items()
-        )
+        found = []
+        for name, entry in self.result["by_dimension"].items():
+            preference = "" if entry["preference"] is None else f" ({percent(entry['preference'])})"
+            found.append(f"{name} {entry['verdict'].lower()}{preference}")
+        return "; ".join(found)
 
     @property
     def models(self) -> str:

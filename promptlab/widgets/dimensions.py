@@ -95,7 +95,7 @@ class _DimensionRow(w.VBox):  # type: ignore[misc]
         if obstacle and (chosen or dimension.measure):
             why.append(Text(f"It cannot be graded: {obstacle}", "warning" if chosen else "quiet"))
         elif obstacle:
-            why.append(Text("It needs another judge: see step 3.", "quiet"))
+            why.append(Text("It needs another model in “Judge”.", "quiet"))
         self.why.show(*why)
 
 

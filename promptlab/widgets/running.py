@@ -218,8 +218,10 @@ class HistoryPanel(BenchPanel):
         elif chosen:
             old, new = self._history[chosen].prompts
         self._diff.show(*([] if old is None or new is None else [Diff(word_diff(old, new))]))
-        visible(self.back, chosen)
-        visible(self.promote, isinstance(chosen, int) and self._history[chosen].kind == "comparison")
+        # Answers from a column or a function leave no prompt to go back to.
+        visible(self.back, new is not None)
+        compared = isinstance(chosen, int) and self._history[chosen].kind == "comparison"
+        visible(self.promote, compared and new is not None)
 
     def _go_back(self) -> None:
         chosen = self.attempt.value

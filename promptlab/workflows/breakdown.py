@@ -15,6 +15,7 @@ from promptlab.stats.verdicts import Estimate, Finding
 _KEYS = ["id", "unit", "repeat"]
 _NO_LABEL = "(no label)"
 _MOST_PLOTTED = 20
+_FEWEST_LOST, _LOST_AT = 3, 0.25
 _FIGURES = {"Precision": "precision", "Recall": "recall", "Pass rate": "pass_rate"}
 
 
@@ -113,7 +114,18 @@ class Breakdown:
             if at_risk := list(verdicts.index[verdicts == "WORSE"]):
                 doubt = f"the cases that lack an answer or a grade could make it worse on {joined(at_risk)}"
                 return replace(finding, worst=replace(finding.worst, doubt=doubt))
+        if lost := self._lost():
+            doubt = f"it has all but lost {joined(lost)}"
+            note = f"It has all but lost {joined(lost)}."
+            return replace(finding, final=replace(finding.final, doubt=doubt, note=note))
         return finding
+
+    def _lost(self) -> list[str]:
+        """The parts that are all but gone. A rare class has too few cases for any test to confirm that."""
+        hits = (marks[marks["right"] == 1] for marks in self.marks.values())
+        old, new = (rows.groupby("part")["unit"].nunique() for rows in hits)
+        kept = new.reindex(old.index, fill_value=0) / old
+        return list(old.index[(old >= _FEWEST_LOST) & (kept <= _LOST_AT)])
 
     @property
     def macro_f1(self) -> dict[str, float]:

@@ -212,11 +212,16 @@ class Comparison(Pair):
 
     def blocks(self, *, full: bool) -> list[Block]:
         """The decision first, then the evidence, then the method."""
+        if not full and self.calls_failed and self.run.scores["error"].notna().all():
+            return [self.banner(), Text(self.outage, "warning"), *self.spent()]
         blocks = [self.banner(), *per_case(self.sides), *self.statistics()]
         blocks += [*theme_blocks(saved_themes(self)), *self.remarks()]
+        onward = next_step(self)
+        if self.require == "no-worse" and not self.exit_code():
+            onward = [Text("It meets the requirement of being no worse.")]
         if not full:
-            return [*blocks, *_failures(self, full=False), *self.spent(), *next_step(self)]
-        blocks += [*next_step(self), *_change(self), *_failures(self, full=True), *_hidden_regressions(self)]
+            return [*blocks, *_failures(self, full=False), *self.spent(), *onward]
+        blocks += [*onward, *_change(self), *_failures(self, full=True), *_hidden_regressions(self)]
         judge = [Heading("Can the judge be trusted?"), *self.audit.biases(), *self.audit.agreement(full=True)]
         return [*blocks, *judge, *_method(self)]
 
@@ -287,7 +292,9 @@ def _measures(result: Comparison) -> list[Block]:
         row = result.row(name)
         row["old"] = amount_text(measure, row["baseline_value"])
         row["new"] = amount_text(measure, row["candidate_value"])
-        lines.append(row if row["n"] else row | {"ci_low": "", "ci_high": ""})
+        # There is no ratio to a baseline that is free.
+        known = row["n"] and (row["baseline_value"] or not row["candidate_value"])
+        lines.append(row if known else row | dict.fromkeys(["ratio", "ci_low", "ci_high"], ""))
     return [Table.of(lines, _MEASURES)]
 
 
@@ -339,6 +346,8 @@ def _tradeoff(result: Comparison) -> list[Block]:
 
 def _notes_on(result: Comparison, name: str) -> Iterator[str]:
     finding = result.findings[name]
+    if finding.safe and finding.final.verdict == "INCONCLUSIVE":
+        yield "It is safe, but not shown to be better or tied."
     if finding.final.note:
         yield finding.final.note
     if finding.corrected and not finding.by_labels:

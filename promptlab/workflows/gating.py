@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -36,6 +36,7 @@ from promptlab.workflows.runs import load_run
 
 GateRun = RegressionRun | StrPath
 
+_BASELINE = "baseline.jsonl"
 # A service can be deployed anew with no trace in the experiment. So a run that goes on more than this many
 # seconds after it began checks that many of its answers, and starts afresh if their mean moves by this much.
 _SAME_SITTING, _SPOT_CHECKS, _MOVED = 600, 10, 0.05
@@ -196,7 +197,7 @@ def accept(experiment: ExperimentLike, run: GateRun, note: str = "") -> Regressi
         raise PromptlabError(f"This run cannot be a baseline. {alone.reasons[0]} Run the gate again.")
     if original.decision == "BLOCK" and not note.strip():
         raise PromptlabError("This run was blocked. Give a note that says why it is acceptable.")
-    target = experiment.folder / (experiment.baseline_run or "baseline.jsonl")
+    target = experiment.folder / (experiment.baseline_run or _BASELINE)
     taken = target.exists() and target.resolve() != Path(run.path or "").resolve()
     if taken and experiment.baseline_run is None:
         raise PromptlabError(
@@ -220,6 +221,15 @@ def _opened(run: GateRun) -> RegressionRun:
     return opened
 
 
+def _was_accepted(experiment: Experiment) -> bool:
+    """Whether its baseline is there, as when CI has that file but not the edit that names it."""
+    with suppress(PromptlabError):
+        if experiment.path and (experiment.folder / _BASELINE).exists():
+            found = _opened(experiment.folder / _BASELINE)
+            return found.about.experiment == experiment.name and found.accepted is not None
+    return False
+
+
 def _baseline(
     experiment: Experiment, chosen: GateRun | Literal[False] | None, save: StrPath | None
 ) -> RegressionRun | None:
@@ -237,6 +247,11 @@ def _baseline(
             f"{stored}: the baseline_run does not exist. Restore it from git, or make a first one: "
             f"`promptlab gate {experiment.name} --no-baseline --save first.jsonl`, "
             f"then `promptlab accept {experiment.name} first.jsonl`."
+        )
+    if chosen is None and not stored and _was_accepted(experiment):
+        raise PromptlabError(
+            f"{_BASELINE} was accepted for {experiment.name}, which does not name it. Add "
+            f"`baseline_run: {_BASELINE}` and commit that, or run with --no-baseline."
         )
     source = stored if chosen is None else chosen
     return replace(_opened(source), baseline=None, recorded={}) if source else None

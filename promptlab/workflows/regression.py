@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from promptlab.cases.cells import Frame, as_text
+from promptlab.errors import listing
 from promptlab.files import StrPath
 from promptlab.graders.judge import SIMILARITY
 from promptlab.inputs.settings import Thresholds
+from promptlab.local.prose import added_claims
 from promptlab.report.page import Badge, Banner, Block, Card, Cards, Facts, Heading, Plots, Table, Text, count
 from promptlab.report.plain import JUNIT_KINDS, csv_text, junit_text
 from promptlab.report.result import CARDS_IN_BRIEF, drawing, without_nan, written
@@ -196,7 +198,26 @@ class RegressionRun(Result):
             why = next(check.reason for check in harsher if check.outcome == outcome)
             reason = f"With the {unscored} unscored counted as zeros: {why}"
             checks.append(Check(_ZEROS, f"{unscored}", "a pass with them as zeros", outcome, reason))
+        if added := list(self._additions):
+            reason = (
+                f"{len(added)} of the answers gained a claim that no reference has, and the local judge "
+                f"cannot tell if it is true: {listing(added, 5)}."
+            )
+            checks.append(Check("Added claims", f"{len(added)}", "none", "REVIEW", reason))
         return [*checks, *map(self._check_dimension, self.about.dimensions)]
+
+    @cached_property
+    def _additions(self) -> dict[str, str]:
+        """By question. The local judge sees only whether the reference is stated, and not what else is."""
+        if not self._comparable or (self.about.judge or {}).get("name") != "local":
+            return {}
+        before = self._comparable.scored.set_index("id")["answer"].rename(self._ids_now).dropna().to_dict()
+        found = {}
+        for case, answer, references in self.scored[["id", "answer", "references"]].dropna().to_numpy():
+            old = before.get(case, answer)
+            if old != answer and (claims := added_claims(old, answer, references)):
+                found[case] = " ".join(claims)
+        return found
 
     def _check_dimension(self, dimension: dict[str, Any]) -> Check:
         name, before = dimension["id"], pd.Series(dtype=float)
@@ -283,6 +304,7 @@ class RegressionRun(Result):
             # A pair with a score can still be unanswered on one of its repeats.
             "unanswered": pairs["failed"] | pairs["error"].notna(),
             "failing": pairs["faults"].notna(),
+            "added": pairs["id"].isin(self._additions),
             "borderline": scores < round(self.thresholds.acceptable_variance + BORDERLINE, 9),
             # A run can fail on many small steps, none of which crosses a limit of its own.
             "dropped": (pairs["drop"] > 0) & bool(missed & {_DROP, "KS statistic", "Growth of the spread"}),

@@ -80,14 +80,17 @@ class Scoring(Result):
         return worst(self.checks) if self.checks else "PASS"
 
     @property
+    def _limited(self) -> bool:
+        return bool((self.run.scores["required"] | self.run.scores["min_pass_rate"].notna()).any())
+
+    @property
     def reason(self) -> str:
         if self.calls_failed:
             return self.outage
         if missed := [check.reason for check in self.checks if check.outcome != "PASS"]:
             return " ".join(missed)
         scores = self.run.scores
-        limited = (scores["required"] | scores["min_pass_rate"].notna()).any()
-        met = "Every floor and requirement is met." if limited else "No floor or requirement is set."
+        met = "Every floor and requirement is met." if self._limited else "No floor or requirement is set."
         failing, cases = self.failures["id"].nunique(), count(scores["id"].nunique(), "case")
         told = f"It fails a dimension on {failing:,} of {cases}. {met}"
         return f"{told} It is not confirmed on held-back cases." if self.about.unconfirmed else told
@@ -170,7 +173,9 @@ class Scoring(Result):
 
     def blocks(self, *, full: bool) -> list[Block]:
         side = Side.of(self.run, self.candidate)
-        blocks = [Banner(Badge(self.decision), self.reason), *per_case({self.candidate: side})]
+        # With nothing to pass, a PASS would read as approval.
+        word = "SCORED" if self.decision == "PASS" and not self._limited else self.decision
+        blocks = [Banner(Badge(word), self.reason), *per_case({self.candidate: side})]
         if self.checks:
             limits = ["" if check.threshold == "no drop" else check.outcome for check in self.checks]
             blocks.append(Table.of(self.summary.assign(outcome=limits).to_dict("records"), _RATES))

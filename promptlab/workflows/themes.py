@@ -8,6 +8,7 @@ from pathlib import Path
 from promptlab.files import digest
 from promptlab.report.page import Block, Heading, Quote, Table, Text, percent
 from promptlab.run.store import DAMAGE
+from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING
 from promptlab.suggest.diff import split_edits
 from promptlab.workflows.pair import Pair
 
@@ -72,7 +73,13 @@ def saved_themes(result: Pair) -> list[Theme]:
 def wants_cases(result: Pair) -> bool:
     tallies = [finding.tally for finding in result.findings.values()]
     broken = any(tally.too_many_missing or tally.nothing_passes for tally in tallies)
-    return result.decision in ("INCONCLUSIVE", "INSUFFICIENT_EVIDENCE") and not broken
+    return result.decision in ("INCONCLUSIVE", "INSUFFICIENT_EVIDENCE") and not (broken or _flips(result))
+
+
+def _flips(result: Pair) -> bool:
+    """Whether a judge that mostly flips is what leaves a dimension unsafe. More cases would not mend that."""
+    unsafe = [f.tally for f in result.findings.values() if not f.safe and not f.by_labels]
+    return any(tally.cases.n >= MIN_CASES and tally.flip_rate > MOSTLY_FLIPPING for tally in unsafe)
 
 
 def next_step(result: Pair, *, command: bool = True) -> list[Block]:
@@ -102,6 +109,8 @@ def _step(result: Pair) -> tuple[str, list[str]]:
     worse = [name for name, finding in result.findings.items() if finding.raw.verdict == "WORSE"]
     if any(finding.tally.too_many_missing for finding in result.findings.values()):
         return "run again, to fill in what is missing", []
+    if _flips(result) and not worse:
+        return "use a better judge, or label some cases yourself", []
     if wants_cases(result):
         return ("add more cases, or have some written", ["cases", file]) if writes else ("add more cases", [])
     if writes and new is not None and (result.decision == "TIED" or saved_themes(result)):
