@@ -1,6 +1,5 @@
 """Prices, what a run has paid, and the caps on what it may."""
 
-import asyncio
 import functools
 import importlib.util
 from collections import Counter, defaultdict
@@ -138,6 +137,8 @@ class Budget:
     """Sets aside each call's likely cost before it is sent, so that calls in flight cannot overshoot."""
 
     def __init__(self, max_calls: int | None, max_cost: float | None) -> None:
+        import asyncio
+
         self._max_calls, self._max_cost = max_calls, max_cost
         self._calls, self._cost = 0, 0.0
         self._in_flight = 0

@@ -9,7 +9,6 @@ from promptlab.files import digest
 from promptlab.report.page import Block, Heading, Quote, Table, Text, percent
 from promptlab.run.store import DAMAGE
 from promptlab.stats.verdicts import MIN_CASES, MOSTLY_FLIPPING
-from promptlab.suggest.diff import split_edits
 from promptlab.workflows.pair import Pair
 
 
@@ -101,6 +100,8 @@ def _typed_path(result: Pair) -> str:
 
 
 def _step(result: Pair) -> tuple[str, list[str]]:
+    from promptlab.suggest.diff import split_edits
+
     about, file = result.about, _typed_path(result)
     chosen = [file, "--candidate", result.candidate] if len(result.candidates) > 1 else [file]
     judge = about.judge or about.models.get(result.candidate) or {"name": "local"}
