@@ -1,7 +1,7 @@
 """What a grader reads, what it gives, and the base of every grader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,16 +127,17 @@ class Pointwise(Grader):
     async def grade(self, session: Session, case: Case, outputs: Sequence[Output]) -> list[Score]:
         # Identical answers are graded once, so that a grader's noise cannot set them apart.
         distinct = {output.shown: output for output in outputs if output.text is not None}
-        marks = await together(*(caught(o, self.mark(session, case, o)) for o in distinct.values()))
+        marks = await together(*(caught(o, self.mark, session, case, o) for o in distinct.values()))
         by_text = dict(zip(distinct, marks, strict=True))
         return [
             o.missing() if o.text is None else replace(by_text[o.shown], variant=o.variant) for o in outputs
         ]
 
 
-async def caught(output: Output, scoring: Awaitable[Score]) -> Score:
+async def caught(output: Output, scoring: Callable[..., Awaitable[Score]], *arguments: object) -> Score:
+    """The scoring is started here, so that a stop before this runs leaves no coroutine behind."""
     try:
-        return await scoring
+        return await scoring(*arguments)
     except CallError as error:
         return output.score(error=error.message)
 

@@ -117,7 +117,7 @@ class PairwiseGrader(Grader):
         elif old.shown == new.shown:
             scores = [output.score(0.5, "The answers are identical.") for output in outputs]
         else:
-            scores = await together(*(caught(o[0], self.criterion.ask(session, case, o)) for o in orders))
+            scores = await together(*(caught(o[0], self.criterion.ask, session, case, o) for o in orders))
         return [replace(score, against=order[1].variant) for score, order in zip(scores, orders, strict=True)]
 
 
@@ -146,7 +146,7 @@ class PassFailGrader(Pointwise):
         """Judge it again until one verdict leads by two. If none does, the first one stands."""
         votes = [first]
         for number in range(1, _MOST_VOTES):
-            votes.append(await caught(output, self.criterion.ask(session, case, [output], number)))
+            votes.append(await caught(output, self.criterion.ask, session, case, [output], number))
             tally = Counter(vote.value for vote in votes)
             if abs(tally[1] - tally[0]) >= _LEAD:
                 return votes[-1]
