@@ -149,7 +149,8 @@ def _has_a_name(function: Callable[..., Any], folder: Path) -> bool:
 
 def _remove_bytecode(module: object) -> None:
     """It is matched by the second, so it would hide a quick edit."""
-    if bytecode := getattr(module, "__cached__", None):
+    spec = getattr(module, "__spec__", None)
+    if spec and (bytecode := spec.cached):
         with suppress(OSError):
             Path(bytecode).unlink()
 
