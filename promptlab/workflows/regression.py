@@ -198,7 +198,7 @@ class RegressionRun(Result):
             why = next(check.reason for check in harsher if check.outcome == outcome)
             reason = f"With the {unscored} unscored counted as zeros: {why}"
             checks.append(Check(_ZEROS, f"{unscored}", "a pass with them as zeros", outcome, reason))
-        if added := list(self._additions):
+        if added := self._additions:
             reason = (
                 f"{len(added)} of the answers gained a claim that no reference has, and the local judge "
                 f"cannot tell if it is true: {listing(added, 5)}."
@@ -207,16 +207,16 @@ class RegressionRun(Result):
         return [*checks, *map(self._check_dimension, self.about.dimensions)]
 
     @cached_property
-    def _additions(self) -> dict[str, str]:
-        """By question. The local judge sees only whether the reference is stated, and not what else is."""
+    def _additions(self) -> list[str]:
+        """Questions whose answers gained a claim. The local judge sees only if the reference is stated."""
         if not self._comparable or (self.about.judge or {}).get("name") != "local":
-            return {}
+            return []
         before = self._comparable.scored.set_index("id")["answer"].rename(self._ids_now).dropna().to_dict()
-        found = {}
+        found = []
         for case, answer, references in self.scored[["id", "answer", "references"]].dropna().to_numpy():
             old = before.get(case, answer)
-            if old != answer and (claims := added_claims(old, answer, references)):
-                found[case] = " ".join(claims)
+            if old != answer and added_claims(old, answer, references):
+                found.append(case)
         return found
 
     def _check_dimension(self, dimension: dict[str, Any]) -> Check:
